@@ -66,6 +66,8 @@ website:
           - experiments.ipynb
           - section: Inputs and outputs
             contents: io/*.ipynb
+          - section: Label formats
+            contents: io/labels/*.ipynb
           - section: Metrics
             contents: metrics/*.ipynb
           - section: Inference

@@ -79,7 +79,7 @@ def parse_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
 
 
 def _label_options(arguments: dict[str, Any]) -> Any:
-    from tcm.io.label_table import LabelOptions
+    from tcm.io.labels.table import LabelOptions
 
     return LabelOptions(
         **{name: arguments[name] for name in LabelOptions.__dataclass_fields__ if arguments.get(name) is not None}

@@ -13,7 +13,7 @@ from PIL import Image
 
 from tcm.inference.views import mirrored_classes
 from tcm.io.clips import read_list
-from tcm.io.labels import read_labels
+from tcm.io.labels.read import read_labels
 from tcm.metrics.protocols import choose_split, score_detections
 
 COUNTS = {

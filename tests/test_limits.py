@@ -12,7 +12,7 @@ from helpers import encode, numbered
 
 from tcm.errors import LIMITS, InputError
 from tcm.inference.detector import Detector
-from tcm.io.labels import read_labels
+from tcm.io.labels.read import read_labels
 from tcm.io.video import measure
 
 CAPPED = """

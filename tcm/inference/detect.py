@@ -17,7 +17,7 @@ from ..io.dataset import find_inputs
 from ..io.detections import check_format, write_detections, write_frame_scores
 from ..io.feature_files import fixed_rate, holds_labels
 from ..io.files import Paths, check_output, unguard
-from ..io.label_table import match_names
+from ..io.labels.table import match_names
 from ..io.sheets import read_text
 
 # %% ../../nbs/inference/detect.ipynb #684524d5

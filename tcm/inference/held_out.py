@@ -17,7 +17,7 @@ from .recognizer import Recognizer, trained_on
 from ..io.clips import read_clips, split_clips
 from ..io.dataset import find_inputs
 from ..io.files import Paths, checksum
-from ..io.label_table import Labels
+from ..io.labels.table import Labels
 from ..io.presets import detection_preset
 from ..metrics.clips import accuracies
 from ..metrics.protocols import SEGMENT_PROTOCOLS, choose_split, load_truth, score_detections, score_frames

@@ -23,7 +23,7 @@ from .fused import fuse
 from .views import Clip, View, fixed_views, parse_views
 from ..io.clips import clip_names, find_clips, read_clips
 from ..io.files import Paths, as_paths, check_output, checksum, read_config, write_table
-from ..io.label_table import name_key
+from ..io.labels.table import name_key
 from ..io.runs import load_weights
 from ..metrics.clips import accuracies
 

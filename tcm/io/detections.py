@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..errors import InputError, listing, reading
 from .files import by_stem, find_files, unguard, write_json, write_table, write_text
-from .labels import is_label_header, role_cells
+from .labels.read import is_label_header, role_cells
 from .sheets import names, parse_times, read_sheets, read_text
 
 # %% ../../nbs/io/detections.ipynb #5

@@ -25,7 +25,7 @@ import pandas as pd
 from ..errors import InputError, check_limit, listing, reading
 from ..features import Clock, Features
 from .files import FORMAT_VERSION, Paths, as_paths, by_stem, check_version, find_files
-from .labels import is_label_header
+from .labels.read import is_label_header
 from .sheets import header_key, read_text
 
 # %% ../../nbs/io/feature_files.ipynb #5

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ..errors import InputError, listing
 from ..features import Clock
-from .label_table import LabelOptions
+from .labels.table import LabelOptions
 
 # %% ../../nbs/io/presets.ipynb #5
 def spread_clock(n_steps: int, duration: float | None, fps: float | None) -> Clock | None:

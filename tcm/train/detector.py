@@ -24,7 +24,7 @@ from ..inference.detector import Detector, join
 from ..io.dataset import assign_splits, hold_out, is_video, match_inputs, open_features
 from ..io.feature_files import FeatureSet, Source
 from ..io.files import Paths, atomic, read_config
-from ..io.label_table import COLUMNS, LabelOptions, Labels, check_fit
+from ..io.labels.table import COLUMNS, LabelOptions, Labels, check_fit
 from ..io.presets import choose, detection_preset
 from ..io.runs import check_free, is_finished
 from ..losses import DetectionLoss

@@ -22,7 +22,7 @@ from ..inference.detector import Detector, join
 from ..io.dataset import find_inputs, is_video
 from ..io.feature_files import Source
 from ..io.files import Paths, write_text
-from ..io.label_table import LabelOptions, match_names, name_key
+from ..io.labels.table import LabelOptions, match_names, name_key
 from ..metrics.diagnosis import class_table, recall_by_length, verdicts
 from ..metrics.protocols import choose_split, load_truth
 from .curves import plot_classes, plot_lengths, plot_verdicts
