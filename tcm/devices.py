@@ -17,7 +17,7 @@ from torch import distributed
 
 from .errors import InputError, progress
 
-# %% ../nbs/io/devices.ipynb #b8b29fed
+# %% ../nbs/io/devices.ipynb #e6c608a0
 def best_device() -> torch.device:
     "This process's GPU, or the CPU."
     if torch.cuda.is_available():
@@ -31,14 +31,15 @@ def has_bfloat16(device: torch.device) -> bool:
         return False
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    # PyTorch has only a private way to ask. Without it, float32 is always right.
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 
 def autocast(device: torch.device) -> torch.autocast:
     "A context for mixed precision, which does nothing where it would not pay."
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
-# %% ../nbs/io/devices.ipynb #81b74e9d
+# %% ../nbs/io/devices.ipynb #c521bf9a
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -48,8 +49,9 @@ def process() -> tuple[int, int]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
         if torch.cuda.is_available():
             torch.cuda.set_device(best_device())
+        backend = "nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         # One process may wait for hours while another finishes extracting.
-        distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(hours=24))
+        distributed.init_process_group(backend, timeout=timedelta(hours=24))
         atexit.register(distributed.destroy_process_group)
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['count_flops', 'detector_gflops', 'recognizer_gflops', 'run_gflops']
 
-# %% ../nbs/11_flops.ipynb #538c2d52
+# %% ../nbs/11_flops.ipynb #7866a260
 import math
 import warnings
 from pathlib import Path
@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .dmtnet import DMTNet
+from .dmtnet import DMTNet, rebuild
 from .io.files import read_config
 from .mcmnet import MCMNet
 
@@ -63,7 +63,7 @@ def count_flops(model: nn.Module, *inputs: Tensor) -> pd.Series:
         raise NotImplementedError(f"These operators would be counted as zero: {sorted(unknown)}")
     return pd.Series(counts)
 
-# %% ../nbs/11_flops.ipynb #30788ee4
+# %% ../nbs/11_flops.ipynb #b6069403
 _PARTS = {
     "stems": ["high_stem", "low_stem"],
     "MRCA": ["high", "low"],
@@ -89,4 +89,4 @@ def run_gflops(run: str | Path) -> float:
     config = read_config(Path(run), "detector", "recognizer")
     if config["kind"] == "detector":
         return detector_gflops(MCMNet(**config["model"]), config["window"])["total"]
-    return recognizer_gflops(DMTNet(**config["model"], pretrained=False), config["view"]["size"])
+    return recognizer_gflops(rebuild(config["model"]), config["view"]["size"])

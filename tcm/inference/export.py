@@ -19,7 +19,7 @@ from .recognizer import Recognizer
 from ..io.files import atomic, read_config
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #4
+# %% ../../nbs/inference/export.ipynb #b6521326
 def write_onnx(model: nn.Module, inputs: dict[str, Tensor], outputs: list[str], path: Path, notes: str = "") -> None:
     "Export `model` for inputs of these names and shapes."
     from onnx_ir.passes.common import NameFixPass  # part of the extra
@@ -53,5 +53,6 @@ def export(run: str | Path, out: str | Path) -> None:
     else:
         recognizer = Recognizer.load(run)
         clips = torch.zeros(1, recognizer.view.n_frames, 3, recognizer.view.size, recognizer.view.size)
+        config["model"] |= {"mean": recognizer.model.mean, "std": recognizer.model.std}  # version 1 did not store them
         write_onnx(recognizer.model, {"clips": clips}, ["logits"], Path(out), json.dumps(config))
     log.info(f"Wrote {out}.")

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'step_clips', 'centred_taps', 'motion_features', 'Extraction', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #2
+# %% ../../nbs/inference/extractor.ipynb #8470394c
 import hashlib
 import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import islice, product
 from pathlib import Path
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..devices import autocast, best_device
-from ..dmtnet import DMTNet, fold_norms, normalise
+from ..dmtnet import fold_norms, normalise, rebuild
 from ..errors import InputError, reading
 from ..features import Clock, Features
 from .fused import fuse
@@ -72,7 +73,7 @@ def motion_features(clips: Tensor) -> Tensor:
         parts += [functional.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 3)]
     return torch.cat(parts, dim=1) ** 0.25  # energies span many orders of magnitude
 
-# %% ../../nbs/inference/extractor.ipynb #5c3ba6c6
+# %% ../../nbs/inference/extractor.ipynb #46e3bc79
 DEFAULT_BACKBONE = "mobilenetv3_small_100.lamb_in1k"
 
 
@@ -89,31 +90,42 @@ class Extraction:
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     spread: tuple[float, ...] = IMAGENET_DEFAULT_STD
 
+# %% ../../nbs/inference/extractor.ipynb #bea37c2b
+def _image_model_at(name: str, rate: float, size: int) -> tuple[nn.Module, Extraction]:
+    "Raises whatever the model does, if it cannot take pictures of this `size`."
+    card: Any = timm.get_pretrained_cfg(name)
+    arguments: dict[str, Any] = {"model_name": name, "num_classes": 0}
+    if card.fixed_input_size and size != card.input_size[-1]:
+        arguments["img_size"] = size
+    network = timm.create_model(**arguments, pretrained=True).eval()
+    with torch.no_grad():
+        network(torch.zeros(1, 3, size, size))
+    return network, Extraction("image", arguments, rate, size, 3, [0, 1, 2], card.mean, card.std)
+
 
 def _image_model(name: str, rate: float, size: int | None) -> tuple[nn.Module, Extraction]:
     if not timm.is_model(name):
         raise InputError(f"The backbone {name} is neither a run folder nor a timm model.")
-    with reading(name, "a pretrained timm model"):
+    with reading(name, "a pretrained timm model" + (f" for {size} pixels" if size else "")):
         card: Any = timm.get_pretrained_cfg(name)
-        size = size or (224 if card.fixed_input_size else 160)
-        arguments: dict[str, Any] = {"model_name": name, "num_classes": 0}
-        if card.fixed_input_size and size != card.input_size[-1]:
-            arguments["img_size"] = size
-        network = timm.create_model(**arguments, pretrained=True)
-    return network, Extraction("image", arguments, rate, size, 3, [0, 1, 2], card.mean, card.std)
+        if not size:
+            with suppress(AssertionError, RuntimeError, TypeError, ValueError):
+                return _image_model_at(name, rate, 224 if card.fixed_input_size else 160)
+        return _image_model_at(name, rate, size or card.input_size[-1])
 
 
 def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extraction]:
     config = read_config(run, "recognizer")
     with reading(run, "a run"):
-        network = DMTNet(**config["model"], pretrained=False)
+        network = rebuild(config["model"])
         # Motion should pass at the pace that the network learned, but a long clip would blur every boundary.
         taps = centred_taps(network.n_frames, min(config["clip_seconds"], 2) * rate)
-        settings = Extraction("dmtnet", config["model"], rate, size or config["view"]["size"], *taps)
+        size = size or config["view"]["size"]
+        settings = Extraction("dmtnet", config["model"], rate, size, *taps, network.mean, network.std)
     load_weights(network, run)
     return network, settings
 
-# %% ../../nbs/inference/extractor.ipynb #13
+# %% ../../nbs/inference/extractor.ipynb #a396a14c
 class Extractor:
     "Call it on a video file to get `Features`."
 
@@ -159,9 +171,8 @@ class Extractor:
             settings = Extraction(**read_config(folder, "extractor")["settings"])
             if settings.source == "module":
                 raise InputError(f"{folder} was your own module. Give features, or pass it to `Detector.load`.")
-            network = (DMTNet if settings.source == "dmtnet" else timm.create_model)(
-                **settings.arguments, pretrained=False
-            )
+            arguments = settings.arguments
+            network = rebuild(arguments) if settings.source == "dmtnet" else timm.create_model(**arguments)
         load_weights(network, folder)
         return cls(network, settings)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'trained_on', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #2
+# %% ../../nbs/inference/recognizer.ipynb #d9c99d9d
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonpath
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import autocast, best_device
-from ..dmtnet import DMTNet, normalise
+from ..dmtnet import normalise, rebuild
 from ..errors import InputError, counted, listing, log, progress, reading
 from .fused import fuse
 from .views import Clip, View, fixed_views, parse_views
@@ -27,14 +27,15 @@ from ..io.labels.table import name_key
 from ..io.runs import load_weights
 from ..metrics.clips import accuracies
 
-# %% ../../nbs/inference/recognizer.ipynb #5
+# %% ../../nbs/inference/recognizer.ipynb #91b0b58c
 @torch.inference_mode()
-def probabilities(model: nn.Module, views: Tensor) -> Tensor:
-    "The mean class probabilities of `(views, frames, 3, height, width)` bytes."
+def probabilities(model: Any, views: Tensor) -> Tensor:
+    "The mean class probabilities of `(views, frames, 3, height, width)` bytes, for a model with a `mean` and `std`."
     device = next(model.parameters()).device
     with autocast(device):
         # A CPU is quickest with one view, which stays in its cache.
-        logits = [model(normalise(part.to(device))) for part in views.split(1 if device.type == "cpu" else 6)]
+        parts = views.split(1 if device.type == "cpu" else 6)
+        logits = [model(normalise(part.to(device), model.mean, model.std)) for part in parts]
     return torch.cat(logits).float().softmax(dim=1).mean(dim=0).cpu()
 
 
@@ -51,7 +52,7 @@ def best_first(scores: pd.DataFrame, top: int | None = None) -> pd.DataFrame:
     rows = [(video, *item) for video, row in scores.iterrows() for item in row.nlargest(top or len(row)).items()]
     return pd.DataFrame(rows, columns=["video", "label", "score"])
 
-# %% ../../nbs/inference/recognizer.ipynb #6
+# %% ../../nbs/inference/recognizer.ipynb #342e6f06
 @dataclass
 class Recognizer:
     "`Recognizer.load(run).classify(video)` gives a table of `video, label, score`."
@@ -69,7 +70,7 @@ class Recognizer:
     def load(cls, run: str | Path) -> "Recognizer":
         config = read_config(run := Path(run), "recognizer")
         with reading(run, "a run (its config.json is damaged)"):
-            model = DMTNet(**config["model"], pretrained=False)
+            model = rebuild(config["model"])
             rest = (config["classes"], View(**config["view"]), config["views"])
             if not config["finished"]:
                 log.warning(f"{run} has not finished training. --resume will finish it.")

@@ -5,27 +5,29 @@
 # %% auto #0
 __all__ = ['View', 'Clip', 'random_crop', 'fixed_crops', 'parse_views', 'fixed_views', 'mirrored_classes']
 
-# %% ../../nbs/inference/views.ipynb #2
+# %% ../../nbs/inference/views.ipynb #c5dc7bc1
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from ..errors import InputError
 from ..io.video import frames_at, measure
 
-# %% ../../nbs/inference/views.ipynb #5
+# %% ../../nbs/inference/views.ipynb #fdc335d1
 @dataclass(frozen=True)
 class View:
     "The shape of what the model is shown."
 
-    n_frames: int = 8
-    size: int = 224
-    span: int | None = None  # Sample from this many consecutive frames, instead of the whole clip
+    n_frames: Annotated[int, Field(ge=1, le=256)] = 8
+    size: Annotated[int, Field(ge=8, le=2048)] = 224
+    span: Annotated[int, Field(ge=1, le=10**6)] | None = None  # Consecutive frames to sample, instead of the whole clip
     full_crop: bool = False  # A single test crop takes the whole short side, as three crops do
 
     @property

@@ -32,7 +32,7 @@ def keep_in_memory(clips: Sequence[Clip], view: View, memory: float = 2e9) -> bo
         clip.keep(min(wanted, affordable), view.short_side)
     return True
 
-# %% ../../nbs/10a_clip_batches.ipynb #ebfe1de2
+# %% ../../nbs/10a_clip_batches.ipynb #5a2e3e01
 class ClipBatches(Batches):
     "Each epoch is one shuffled pass over the clips, dealt out among the processes."
 
@@ -43,10 +43,11 @@ class ClipBatches(Batches):
         view: View,
         mirrors: Sequence[int | None],  # From `mirrored_classes`
         size: int,  # Clips in one batch of one process
+        statistics: tuple[Sequence[float], Sequence[float]],  # The model's `mean` and `std`
         parts: int = 1,  # Batches in one update
     ):
         self.clips, self.targets, self.view, self.mirrors = clips, targets, view, mirrors
-        self.size, self.processes = size, process()[1]
+        self.size, self.statistics, self.processes = size, statistics, process()[1]
         self.length = parts * math.ceil(len(clips) / (size * parts * self.processes))
         self.workers = 0 if len(clips[0].kept) else min(8, os.cpu_count() or 1)
 
@@ -64,7 +65,7 @@ class ClipBatches(Batches):
         frames, targets = zip(
             *(self.example(n, random) for n in order.take(range(first, first + self.size), mode="wrap"))
         )
-        return normalise(torch.stack(frames)), torch.tensor(targets)
+        return normalise(torch.stack(frames), *self.statistics), torch.tensor(targets)
 
 # %% ../../nbs/10a_clip_batches.ipynb #fe4ce35a
 def logistic_regression(features: Tensor, targets: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
@@ -84,7 +85,7 @@ def logistic_regression(features: Tensor, targets: Tensor, n_classes: int) -> tu
     optimizer.step(loss)
     return (weight / spread).detach(), (bias - weight @ mean / spread).detach()
 
-# %% ../../nbs/10a_clip_batches.ipynb #6630d33e
+# %% ../../nbs/10a_clip_batches.ipynb #f463bb79
 def held_out_recall(features: Tensor, targets: Tensor, n_classes: int) -> Tensor:
     "Each class's recall under three-fold cross-validation."
     order, right = targets.argsort(stable=True), torch.zeros(len(targets))
@@ -103,7 +104,7 @@ def fit_head(model: DMTNet, clips: Sequence[Clip], targets: Sequence[int], view:
     with torch.no_grad(), autocast(device):
         for clip in progress([clips[index] for index in chosen], "Probing"):
             frames = fixed_crops(clip.take(view.frames(clip.total, 0.5), view.short_side), view.size, 1)
-            rows.append(model.features(normalise(frames.to(device))).float().cpu())
+            rows.append(model.features(normalise(frames.to(device), model.mean, model.std)).float().cpu())
     problem = (torch.cat(rows), labels[chosen], len(head.get_parameter("bias")))
     head.load_state_dict(dict(zip(("weight", "bias"), logistic_regression(*problem))))
     return held_out_recall(*problem)

@@ -5,28 +5,29 @@
 # %% auto #0
 __all__ = ['TINY', 'Tuning', 'default_settings', 'freeze', 'open_clips', 'train_recognizer']
 
-# %% ../../nbs/10b_train_recognizer.ipynb #2
+# %% ../../nbs/10b_train_recognizer.ipynb #a4caa1a9
+import copy
 import hashlib
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from ..devices import best_device, once, process, shared_map
 from ..dmt import DMT
-from ..dmtnet import DMTNet
-from ..errors import InputError, log, reading
+from ..dmtnet import DMTNet, rebuild
+from ..errors import InputError, log
 from ..inference.fused import fuse
 from ..inference.recognizer import Recognizer, probabilities
 from ..inference.views import Clip, View, fixed_views, mirrored_classes, parse_views
 from ..io.clips import read_clips, split_clips
-from ..io.files import Paths, checksum
+from ..io.files import Paths, checksum, read_config
 from ..io.presets import RECOGNITION_PRESETS, choose
 from ..io.runs import check_free, is_finished
 from ..io.video import native_side
@@ -45,7 +46,7 @@ from tcm.train.loop import (
     select,
 )
 
-# %% ../../nbs/10b_train_recognizer.ipynb #0de3aa66
+# %% ../../nbs/10b_train_recognizer.ipynb #2155ec96
 TINY: dict[str, Any] = {"backbone": "resnet18", "pretrained": False, "dropout": 0.1}
 TINY["backbone_arguments"] = {
     "layers": (1, 1, 1, 1),
@@ -60,9 +61,9 @@ TINY["backbone_arguments"] = {
 class Tuning:
     "What learns, and from what."
 
-    freeze: int = 0  # Residual stages that stay as they are, with the stem
+    freeze: Annotated[int, Field(ge=0, le=4)] = 0  # Residual stages that stay as they are, with the stem
     freeze_norms: bool = False  # The backbone's batch norms keep their ImageNet statistics
-    backbone_share: float = 1.0  # Of the learning rate, for the backbone's own layers
+    backbone_share: Annotated[FiniteFloat, Field(ge=0)] = 1.0  # Of the learning rate, for the backbone's own layers
     smoothing: Share = 0.1  # Of the labels
     flip: bool | None = None  # None flips the classes that can be told apart by their looks
     device_batch: PositiveInt = 8  # Clips on a device at once; larger batches are accumulated
@@ -83,17 +84,20 @@ def default_settings(n_clips: int, size: int, pretrained: bool, recall: float, n
         "max_norm": 20.0,
     }
 
-
+# %% ../../nbs/10b_train_recognizer.ipynb #7d41e42f
 def freeze(model: DMTNet, tuning: Tuning) -> None:
-    "Stop what `tuning` names from learning."
+    "Stop the pretrained layers that `tuning` names from learning."
     if tuning.freeze:
-        for name in ["conv1", "bn1", *(f"layer{stage + 1}" for stage in range(min(4, tuning.freeze)))]:
+        stem = ["conv1", "bn1", "maxpool"]  # some ResNets pool with a convolution
+        for name in [*stem, *(f"layer{stage + 1}" for stage in range(tuning.freeze))]:
             model.backbone.get_submodule(name).requires_grad_(False)
     for module in model.backbone.modules():
-        if tuning.freeze_norms and isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, DMT):
+            module.requires_grad_(True)
+        elif tuning.freeze_norms and isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
 
-# %% ../../nbs/10b_train_recognizer.ipynb #0cdb20b9
+# %% ../../nbs/10b_train_recognizer.ipynb #9b96e37c
 def open_clips(paths: list[Path]) -> list[Clip]:
     "The clips, or one error that names all that cannot be read."
 
@@ -108,7 +112,44 @@ def open_clips(paths: list[Path]) -> list[Clip]:
         raise InputError("\n".join(failures))
     return [result for result in results if isinstance(result, Clip)]
 
+# %% ../../nbs/10b_train_recognizer.ipynb #9f1977cc
+_RANGES: dict[str, Any] = {
+    "gamma": Annotated[float, Field(gt=0, le=1)],
+    "n_kernels": PositiveInt,
+    "dropout": Annotated[float, Field(ge=0, lt=1)],
+    "mean": tuple[Share, Share, Share],
+    "std": tuple[PositiveFloat, PositiveFloat, PositiveFloat],
+    "batch_size": Annotated[int, Field(ge=1, le=10_000)],
+    "probe": bool,
+}
 
+
+def _working_model(arguments: dict[str, Any], view: View, given: dict[str, Any]) -> DMTNet:
+    # A batch norm may need two clips where it is given one. Any more than two prove nothing new.
+    alone = given.get("device_batch") == 1 or given.get("batch_size", 8) <= process()[1]
+    try:
+        model = DMTNet(**arguments).to(best_device())
+        with torch.no_grad():
+            blank = torch.zeros(1 if alone else 2, view.n_frames, 3, view.size, view.size, device=best_device())
+            copy.deepcopy(model)(blank)
+    except Exception as error:  # timm and torch raise all kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"The backbone {arguments['backbone']} cannot be used with these settings. {reason}"
+        ) from error
+    return model
+
+
+def _check_checkpoint(run: Path, model: DMTNet) -> None:
+    "A checkpoint of format version 1 fits only if it froze no DMT module and used the same statistics."
+    if (run / "resume.safetensors").exists() and "mean" not in (saved := read_config(run, "recognizer"))["model"]:
+        before = rebuild(saved["model"])
+        if saved["tuning"]["freeze"] or (before.mean, before.std) != (model.mean, model.std):
+            raise InputError(
+                f"{run} was begun by an earlier tcm, which trained it differently. Train into a new --out."
+            )
+
+# %% ../../nbs/10b_train_recognizer.ipynb #eb4ff735
 def _model_settings(given: dict[str, Any], n_classes: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"backbone": "resnet18.a1_in1k", "pretrained": True, "n_frames": 8, "dropout": 0.2}
     if given.get("backbone") == "tiny":
@@ -132,7 +173,7 @@ def _validator(model: DMTNet, rows: pd.DataFrame, classes: list[str], view: View
 
     return validate if len(rows) else dict
 
-# %% ../../nbs/10b_train_recognizer.ipynb #5fc2abd7
+# %% ../../nbs/10b_train_recognizer.ipynb #ebd87ef1
 def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict[str, Any]) -> None:
     classes, rows = config["classes"], table[table["split"] == "train"]
     clips, targets = rows["clip"].tolist(), pd.Index(classes).get_indexer(rows["label"]).tolist()
@@ -141,8 +182,9 @@ def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict
     size = int(np.clip(side * 224 / 256 // 16 * 16, 32, 160))
     view = View(**select({"size": size} | arguments | given, View))
     torch.manual_seed(given["seed"])
-    with reading(arguments["backbone"], "a backbone with these settings"):
-        model = DMTNet(**arguments).to(best_device())
+    model = _working_model(arguments, view, given)
+    once(lambda: _check_checkpoint(run, model))
+    arguments |= {"mean": model.mean, "std": model.std}
     in_memory, pretrained = keep_in_memory(clips, view), bool(arguments.pop("pretrained"))
     recall = torch.zeros(len(classes))
     if pretrained and given.get("probe", True):
@@ -150,7 +192,6 @@ def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict
         model.head.load_state_dict(head)
     chosen = default_settings(len(clips), view.size, pretrained, recall.mean().item(), len(classes)) | given
     schedule, tuning = Schedule(**select(chosen, Schedule)), Tuning(**select(chosen, Tuning))
-    parse_views(tuning.views)
     mirrors = [
         mirror if tuning.flip or (tuning.flip is None and (mirror != own or recall[own] > 0.7)) else None
         for own, mirror in enumerate(mirrored_classes(classes))
@@ -170,7 +211,7 @@ def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict
     freeze(model, tuning)
     own = math.ceil(schedule.batch_size / process()[1])
     parts = math.ceil(own / tuning.device_batch)
-    batches = ClipBatches(clips, targets, view, mirrors, math.ceil(own / parts), parts)
+    batches = ClipBatches(clips, targets, view, mirrors, math.ceil(own / parts), (model.mean, model.std), parts)
     fit(
         model,
         batches,
@@ -182,7 +223,7 @@ def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict
         validate=_validator(model, table[table["split"] == "val"], classes, view, in_memory),
     )
 
-# %% ../../nbs/10b_train_recognizer.ipynb #499a210f
+# %% ../../nbs/10b_train_recognizer.ipynb #606cda6c
 def train_recognizer(
     clips: Paths,  # Class folders, or list files
     out: str | Path,
@@ -194,9 +235,10 @@ def train_recognizer(
     **settings: Any,  # `probe`, or any argument of `DMTNet`, `DMT`, `View`, `Tuning` or `Schedule`
 ) -> Recognizer:
     "What `tcm train-clips` does."
-    types = arguments_of(DMTNet, DMT, View, Tuning, Schedule) | {"probe": bool}
+    types = arguments_of(DMTNet, DMT, View, Tuning, Schedule) | _RANGES
     given = choose("preset", preset, RECOGNITION_PRESETS) if preset else {}
     given = given | check_settings(settings | {"seed": seed}, types)
+    parse_views(given.get("views", Tuning.views))
     once(lambda: check_free(Path(out), resume))
     table = split_clips(read_clips(clips, videos, encoding))
     table["sha256"] = shared_map(checksum, table["path"].tolist())

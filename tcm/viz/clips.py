@@ -39,12 +39,12 @@ def plot_confusion(scores: pd.DataFrame, truth: pd.Series) -> Picture:
         axes.set(xlabel="predicted", ylabel="true")
     return figure
 
-# %% ../../nbs/viz/clips.ipynb #5
+# %% ../../nbs/viz/clips.ipynb #416c829d
 def plot_clip_cam(recognizer: Recognizer, video: str | Path, label: str | None = None) -> Picture:
     "Grad-CAM for `label`, or for the best class, over the frames that the model sees."
     model: Any = recognizer.model
     frames = fixed_views(Clip(Path(video)), recognizer.view)
-    clips = normalise(frames.to(next(model.parameters()).device))
+    clips = normalise(frames.to(next(model.parameters()).device), model.mean, model.std)
     best = recognizer.classes.index(label) if label else int(model(clips).argmax())
     heat = clip_activation(model, clips, lambda features: model.head(features)[0, best])
     captions = [f"frame {number + 1}" for number in range(len(heat))]
