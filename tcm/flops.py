@@ -24,9 +24,9 @@ with warnings.catch_warnings():
     from fvcore.nn import FlopCountAnalysis
     from fvcore.nn.jit_handles import get_shape
 
-# %% ../nbs/11_flops.ipynb #d1a18c74
-_CHEAP = "add add_ clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
-_CHEAP += " sigmoid softmax sub unflatten"
+# %% ../nbs/11_flops.ipynb #ae71db21
+_CHEAP = "add add_ avg_pool2d clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
+_CHEAP += " sigmoid softmax sub sum unflatten"
 
 
 def _attention(inputs: list[Any], outputs: list[Any]) -> int:

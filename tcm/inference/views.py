@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['View', 'Clip', 'random_crop', 'fixed_crops', 'parse_views', 'fixed_views', 'mirrored_classes']
 
-# %% ../../nbs/inference/views.ipynb #c5dc7bc1
+# %% ../../nbs/inference/views.ipynb #56e04eff
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import InputError
-from ..io.video import frames_at, measure
+from ..io.video import frames_at, survey
 
 # %% ../../nbs/inference/views.ipynb #fdc335d1
 @dataclass(frozen=True)
@@ -47,24 +47,27 @@ class View:
         phases = (np.arange(n_clips) + 0.5) / n_clips if self.span else (0.5 + np.arange(n_clips) / n_clips) % 1
         return np.stack([self.frames(total, phase) for phase in phases])
 
-# %% ../../nbs/inference/views.ipynb #8
+# %% ../../nbs/inference/views.ipynb #f0ab7152
 class Clip:
     "A video that has been read to its end once, and so is known to be sound."
 
     def __init__(self, path: Path):
         self.path, self.kept = path, np.empty(0)
-        self.total, self.duration = measure(path)
+        extent = survey(path)
+        self.total, self.start, self.duration = extent.count, extent.start, extent.end - extent.start
 
     def keep(self, most: int, short_side: int) -> None:
         count = min(most, self.total)
-        self.kept = frames_at(self.path, (np.arange(count) + 0.5) * self.duration / count, short_side)
+        self.kept = frames_at(self.path, self.start + (np.arange(count) + 0.5) * self.duration / count, short_side)
 
     def take(self, frames: np.ndarray, short_side: int) -> Tensor:
         "`(frames, 3, height, width)` bytes."
         shares = (frames + 0.5) / self.total
         if len(self.kept):
             return torch.from_numpy(self.kept[(shares * len(self.kept)).astype(int)]).permute(0, 3, 1, 2)
-        return torch.from_numpy(frames_at(self.path, shares * self.duration, short_side)).permute(0, 3, 1, 2)
+        return torch.from_numpy(frames_at(self.path, self.start + shares * self.duration, short_side)).permute(
+            0, 3, 1, 2
+        )
 
 # %% ../../nbs/inference/views.ipynb #44b143d4
 def random_crop(frames: Tensor, size: int, random: np.random.Generator) -> Tensor:
