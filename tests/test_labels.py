@@ -7,8 +7,8 @@ import openpyxl
 import pytest
 
 from tcm.errors import InputError
-from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import COLUMNS, LabelOptions, check_fit
+from tcm.io.labels.read import read_labels
 
 CLEAN = "video,label,start,end,split\nclip1,café,12.5,75,train\nclip2,walk,1,2.25,test\n"
 EXPECTED = [["clip1", "café", 12.5, 75, "train"], ["clip2", "walk", 1, 2.25, "test"]]

@@ -17,8 +17,8 @@ import pandas as pd
 
 from ..errors import InputError, check_limit, listing, log
 from .files import Paths, as_paths, walk
-from .labels.read import role_cells, role_columns
 from .labels.table import SPLITS, held_out, name_key, video_name
+from .labels.read import role_cells, role_columns
 from .sheets import names, read_sheets, read_text
 from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 

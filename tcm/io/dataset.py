@@ -16,8 +16,8 @@ from ..errors import InputError, listing, progress
 from ..features import Clock
 from .feature_files import FEATURE_SUFFIXES, ClockOf, FeatureSet, Source, find_sources, fixed_rate
 from .files import Paths, as_paths
-from .labels.read import read_labels
 from .labels.table import LabelOptions, Labels, Problem, check_fit, held_out, match_names
+from .labels.read import read_labels
 from .presets import detection_preset
 from .video import VIDEO_SUFFIXES, measure
 

@@ -17,8 +17,8 @@ import pandas as pd
 from ..errors import InputError, counted, listing, log
 from ..io.detections import FrameScores, read_detections
 from ..io.files import read_config
-from ..io.labels.read import read_labels
 from ..io.labels.table import SPLITS, LabelOptions, Labels, match_names, name_key
+from ..io.labels.read import read_labels
 from ..io.presets import choose, detection_preset
 from .frames import Rule, frame_ap
 from .segments import TIOUS, average_recall, segment_ap

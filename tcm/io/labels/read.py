@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from ...errors import InputError, listing, reading
+from .boris import DurationOf, is_boris, read_boris
 from ..files import find_files
 from .benchmarks import is_charades, read_charades, read_database, read_thumos
-from .boris import DurationOf, is_boris, read_boris
 from .table import LabelOptions, Labels, Problem, validate
 from .tools import read_elan, read_label_studio, read_via
 from ..sheets import Sheet, names, parse_times, read_sheets, read_text, split_unit
