@@ -4,17 +4,18 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Split', 'Epochs', 'Seed',
-           'Resume', 'Settings', 'Score', 'AsJson', 'Root', 'Encoding', 'Fps', 'Frames', 'PointLength', 'ClassFrom',
-           'Tiers', 'TrustTimes', 'parse_settings', 'describe_scores', 'describe_check', 'demo_command',
-           'check_command', 'train_command', 'detect_command', 'evaluate_command', 'extract_command', 'report_command',
-           'train_clips_command', 'classify_command', 'export_command', 'main']
+           'Resume', 'Settings', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps', 'Frames', 'PointLength',
+           'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings', 'describe_scores',
+           'describe_check', 'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command',
+           'extract_command', 'report_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #2
+# %% ../nbs/cli.ipynb #e6d0e8de
 import ast
 import io
 import json
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +25,7 @@ from typer import Argument, Option
 
 from .errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #5
+# %% ../nbs/cli.ipynb #f63dba1c
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -50,6 +51,9 @@ Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out.")
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting. May be repeated.")]
 Score = Annotated[bool, Option("--score", help="Then score the held-out videos, and print the result as JSON.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a file although tcm did not write it, or it has changed since.")
+]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
 Encoding = Annotated[str | None, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")]
@@ -60,9 +64,36 @@ ClassFrom = Annotated[str | None, Option(help="ELAN: take the class from the 'ti
 Tiers = Annotated[
     list[str] | None, Option("--tier", help="Read only this ELAN tier or VIA attribute. May be repeated.")
 ]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="ROLE=NAME",
+        help="The column for video, label, start, end, time and so on. May be repeated.",
+    ),
+]
+Rater = Annotated[
+    list[str] | None, Option(help="Read this rater's or observation's labels. May be repeated, best first.")
+]
 TrustTimes = Annotated[bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")]
 
-# %% ../nbs/cli.ipynb #6
+# %% ../nbs/cli.ipynb #475b96f7
+# The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
+_NOT_SETTINGS = {
+    "inputs",
+    "labels",
+    "clips",
+    "out",
+    "rate",
+    "preset",
+    "resume",
+    "videos",
+    "encoding",
+    "options",
+    "time_axis",
+}
+
+
 def parse_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
     "`name=value` pairs, and the `named` options that were given. A value is a Python literal, or else text."
     settings = {name: value for name, value in named.items() if value is not None}
@@ -74,23 +105,31 @@ def parse_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
             value = ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
         except (ValueError, SyntaxError):
             value = text
-        settings[name.strip().replace("-", "_")] = value
+        if (name := name.strip().replace("-", "_")) in _NOT_SETTINGS:
+            raise InputError(f"{name} is not a setting. See --help for the command's own options.")
+        settings[name] = value
     return settings
 
 
 def _label_options(arguments: dict[str, Any]) -> Any:
     from tcm.io.labels.table import LabelOptions
 
-    return LabelOptions(
-        **{name: arguments[name] for name in LabelOptions.__dataclass_fields__ if arguments.get(name) is not None}
-    )
+    given = {name: arguments[name] for name in LabelOptions.__dataclass_fields__ if arguments.get(name) is not None}
+    columns = dict[str, str]()
+    for pair in given.get("columns", []):
+        role, equals, name = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InputError(f"--column takes ROLE=NAME, such as label=verb, and not {pair}.")
+        columns[role.lower()] = f"{columns[role.lower()]},{name}" if role.lower() in columns else name
+    given["columns"] = columns
+    return LabelOptions(**given)
 
 
 def _fail(failures: list[str]) -> None:
     if failures:
         raise InputError("\n".join([*failures, f"{len(failures)} of the inputs failed. Any others were done."]))
 
-# %% ../nbs/cli.ipynb #9
+# %% ../nbs/cli.ipynb #6387a991
 def describe_scores(result: dict[str, Any]) -> str:
     "A result of `evaluate`, for a person."
     videos = (
@@ -106,6 +145,12 @@ def describe_scores(result: dict[str, Any]) -> str:
                 *(f"  AR@{n:<4}{value:6.2f}" for n, value in result["ar_by_an"].items()),
             ]
         )
+    if result.get("cut"):
+        return (
+            "Precision {precision:.2f}, recall {recall:.2f} and F1 {f1:.2f} at tIoU 0.5, ".format(**result)
+            + f"{scope}\nThis list was cut at a threshold, so its mAP is not the model's. "
+            "For that,\nrun `tcm evaluate RUN INPUTS`, or detect with --all."
+        )
     lines = [f"{'Segment' if 'map_by_tiou' in result else 'Per-frame'} mAP {result['map']:.2f} {scope}"]
     lines += [f"  at tIoU {tiou:<5}{value:6.2f}" for tiou, value in result.get("map_by_tiou", {}).items()]
     lines += ["AP by class", *(f"  {value:6.2f}  {name}" for name, value in result["ap_by_class"].items())]
@@ -113,7 +158,7 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines.append(f"Left out of the mean, with no truth here: {listing(result['classes_without_truth'], 200)}")
     return "\n".join(lines)
 
-
+# %% ../nbs/cli.ipynb #9026ebda
 def describe_check(result: dict[str, Any]) -> str:
     "A result of `check`, for a person. Problems that stop training come last, where they are seen."
     length = f" ({result['seconds'] / 60:,.1f} minutes)" if result["seconds"] else ""
@@ -122,7 +167,10 @@ def describe_check(result: dict[str, Any]) -> str:
     lines += [f"{result['unlabelled_videos']:,} of the videos are unlabelled"] * bool(result["unlabelled_videos"])
     lines += [
         "Splits: "
-        + (listing(f"{count:,} {name}" for name, count in splits.items()) or "none, so training will hold out a fifth")
+        + (
+            listing(f"{count:,} {name}" for name, count in splits.items())
+            or "none, so training will hold out about a fifth"
+        )
     ]
     lines += ["", "segments  shortest    median   longest  class"]
     for name, row in result["by_class"].items():
@@ -137,7 +185,7 @@ def describe_check(result: dict[str, Any]) -> str:
         lines + [f"  {'MUST FIX ' * item['fatal']}{item['where']}: {item['message']}" for item in problems]
     )
 
-# %% ../nbs/cli.ipynb #11
+# %% ../nbs/cli.ipynb #009f31b2
 @app.command("demo", epilog="Example: tcm demo --out tcm-demo")
 def demo_command(out: Annotated[Path | None, Option(help="A new folder for what it makes.")] = None) -> None:
     "Run everything on generated videos, with no download."
@@ -151,6 +199,8 @@ def demo_command(out: Annotated[Path | None, Option(help="A new folder for what 
 def check_command(
     labels: Annotated[Path, Argument(help="A label file, or a folder of them.")],
     inputs: Annotated[Path | None, Argument(help="A folder of videos or of feature files.")] = None,
+    out: Annotated[Path | None, Option(help="A .csv file for the labels as they were read.")] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     rate: Rate = None,
     preset: Preset = None,
@@ -161,17 +211,19 @@ def check_command(
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
+    columns: Columns = None,
+    rater: Rater = None,
     trust_times: TrustTimes = False,
 ) -> None:
     "Say what was read, and list every problem."
     from tcm.io.dataset import check
 
-    result = check(labels, inputs, rate, preset, _label_options(locals()), time_axis)
+    result = check(labels, inputs, rate, preset, _label_options(locals()), time_axis, out, overwrite)
     print(json.dumps(result) if as_json else describe_check(result))
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #12
+# %% ../nbs/cli.ipynb #c9d5a0c2
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
 def train_command(
     inputs: Inputs,
@@ -194,20 +246,23 @@ def train_command(
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
+    columns: Columns = None,
+    rater: Rater = None,
     trust_times: TrustTimes = False,
 ) -> None:
     "Train a detector (MCMNet) on videos or features."
     from tcm.train.detector import train_detector
 
     options, chosen = _label_options(locals()), parse_settings(settings, epochs=epochs, seed=seed)
+    backbone = chosen.pop("backbone", backbone)
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
-    log.info(f"The run is in {out}. To see how it does: tcm report {out} {inputs} --out report.html")
+    log.info(f"The run is in {out}. To score it: tcm evaluate {out} {inputs}")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.held_out import score_detector
 
         print(json.dumps(score_detector(out, inputs, rate, time_axis)))
 
-# %% ../nbs/cli.ipynb #21a2b25e
+# %% ../nbs/cli.ipynb #ebb6a4be
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -222,29 +277,29 @@ def detect_command(
     proposals: Annotated[bool, Option("--proposals", help="Find segments without naming them, for AR@AN.")] = False,
     class_scores: Annotated[Path | None, Option(help="Name the segments from a video classifier's scores.")] = None,
     time_axis: TimeAxis = None,
+    overwrite: Overwrite = False,
 ) -> None:
     "Find actions with a trained detector."
     if everything and threshold is not None:
         raise InputError("Give --all or --threshold, but not both.")
     from tcm.inference.detect import detect_files
 
-    _fail(
-        detect_files(
-            run, inputs, out, rate, 0 if everything else threshold, frame_scores, proposals, class_scores, time_axis
-        )
-    )
+    threshold = 0 if everything else threshold
+    _fail(detect_files(run, inputs, out, rate, threshold, frame_scores, proposals, class_scores, time_axis, overwrite))
 
-# %% ../nbs/cli.ipynb #14
-@app.command("evaluate", epilog="Example: tcm evaluate run found.csv")
+# %% ../nbs/cli.ipynb #d83dcbba
+@app.command("evaluate", epilog="Example: tcm evaluate run videos/")
 def evaluate_command(
     truth: Annotated[Path, Argument(help="A run folder, or labels.")],
-    results: Annotated[Path, Argument(help="Detections (best from detect --all), or a folder of per-frame scores.")],
+    results: Annotated[Path, Argument(help="A run's videos or features; detections; or a folder of per-frame scores.")],
     split: Split = None,
     tiou: Annotated[str | None, Option(help="Thresholds, such as 0.3,0.5,0.7.")] = None,
     protocol: Annotated[
         str | None, Option(help="segments, thumos14, activitynet or ar-an; per frame: centres, charades or every-step.")
     ] = None,
     as_json: AsJson = False,
+    rate: Rate = None,
+    time_axis: TimeAxis = None,
     preset: Preset = None,
     encoding: Encoding = None,
     fps: Fps = None,
@@ -252,29 +307,38 @@ def evaluate_command(
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
+    columns: Columns = None,
+    rater: Rater = None,
 ) -> None:
-    "Score detections against the labels of held-out videos."
-    from tcm.metrics.protocols import evaluate
+    "Score a run, or detections, on the held-out videos."
+    from tcm.metrics.protocols import are_inputs, evaluate
 
     try:
         tious = [float(part) for part in tiou.split(",")] if tiou else None
     except ValueError:
         raise InputError(f"--tiou takes numbers with commas between them, such as 0.3,0.5, and not {tiou}.") from None
-    result = evaluate(truth, results, split, tious, protocol, preset, _label_options(locals()))
+    options = _label_options(locals())
+    if are_inputs(truth, results):
+        from tcm.inference.held_out import score_detector
+
+        result = score_detector(truth, results, rate, time_axis, split, tious, protocol)
+    else:
+        result = evaluate(truth, results, split, tious, protocol, preset, options)
     print(json.dumps(result) if as_json else describe_scores(result))
 
-# %% ../nbs/cli.ipynb #15
+# %% ../nbs/cli.ipynb #fa6451f4
 @app.command("extract", epilog="Example: tcm extract videos/ --out features")
 def extract_command(
     videos: Videos,
     out: Annotated[Path, Option(help="A folder for the features. Finished videos are skipped.")],
     backbone: Backbone = None,
     rate: Annotated[float | None, Option(help="Steps a second; 5 by default.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     "Turn videos into features."
     from tcm.inference.extract import extract
 
-    _fail(extract(videos, out, backbone, rate))
+    _fail(extract(videos, out, backbone, rate, overwrite))
     log.info(f"The features are in {out}.")
 
 
@@ -287,19 +351,22 @@ def report_command(
     rate: Rate = None,
     split: Split = None,
     most_videos: Annotated[int, Option(min=0, help="How many videos get a timeline.")] = 30,
+    overwrite: Overwrite = False,
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
+    columns: Columns = None,
+    rater: Rater = None,
 ) -> None:
     "Write one HTML page of timelines, scores and mistakes."
     from tcm.viz.report import report
 
-    _fail(report(run, inputs, out, labels, rate, split, _label_options(locals()), most_videos))
+    _fail(report(run, inputs, out, labels, rate, split, _label_options(locals()), most_videos, overwrite))
 
-# %% ../nbs/cli.ipynb #17
+# %% ../nbs/cli.ipynb #2a88b196
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")
 def train_clips_command(
     clips: Annotated[
@@ -315,19 +382,21 @@ def train_clips_command(
     settings: Settings = None,
     root: Root = None,
     encoding: Encoding = None,
+    columns: Columns = None,
+    rater: Rater = None,
 ) -> None:
     "Train a recognizer (DMTNet) on labelled clips."
     from tcm.train.recognizer import train_recognizer
 
-    chosen = parse_settings(settings, backbone=backbone, epochs=epochs, seed=seed)
-    train_recognizer(clips, out, preset, resume, root, encoding, **chosen)
+    options, chosen = _label_options(locals()), parse_settings(settings, backbone=backbone, epochs=epochs, seed=seed)
+    train_recognizer(clips, out, preset, resume, root, options=options, **chosen)
     log.info(f"The run is in {out}. Use it with tcm classify.")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.held_out import score_recognizer
 
-        print(json.dumps(score_recognizer(out, clips, root, encoding)))
+        print(json.dumps(score_recognizer(out, clips, root, options)))
 
-
+# %% ../nbs/cli.ipynb #6e8c8dbd
 @app.command("classify", epilog="Example: tcm classify clip-run clips/test --out named.csv --labels clips/")
 def classify_command(
     run: Run,
@@ -338,11 +407,15 @@ def classify_command(
     top: Annotated[int, Option(min=1, help="How many classes to write for each clip.")] = 5,
     root: Root = None,
     as_json: AsJson = False,
+    overwrite: Overwrite = False,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    rater: Rater = None,
 ) -> None:
     "Name the action in each clip."
     from tcm.inference.recognizer import classify_files
 
-    scores, failures = classify_files(run, videos, out, labels, views, top, root)
+    scores, failures = classify_files(run, videos, out, labels, views, top, root, _label_options(locals()), overwrite)
     if as_json:
         print(json.dumps(scores))
     elif scores.get("clips"):
@@ -355,22 +428,26 @@ def classify_command(
 
 
 @app.command("export", epilog="Example: tcm export run --out model.onnx")
-def export_command(run: Run, out: Annotated[Path, Option(help="An .onnx file.")]) -> None:
+def export_command(run: Run, out: Annotated[Path, Option(help="An .onnx file.")], overwrite: Overwrite = False) -> None:
     "Write either kind of run as ONNX."
     from tcm.inference.export import export
 
-    export(run, out)
+    export(run, out, overwrite)
 
-# %% ../nbs/cli.ipynb #19
+# %% ../nbs/cli.ipynb #f107dfc4
 def main(arguments: list[str] | None = None) -> None:
     "The `tcm` command."
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the letters of a class's name
+    # Asked to stop, we unwind as for Ctrl-C, which removes unfinished files.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(arguments, prog_name="tcm")
     except (InputError, OSError) as error:
         sys.exit(f"tcm: {error}")
     except MemoryError:
         sys.exit("tcm: there is not enough memory for this input.")
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -9,6 +9,8 @@ from hypothesis import settings
 from tcm.cli import main
 from tcm.errors import log
 from tcm.generated import generate_features, render_motion_clips
+from tcm.io.labels.read import read_labels
+from tcm.io.labels.table import LabelOptions
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,3 +69,14 @@ def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
     render_motion_clips(folder, {"train": 4, "val": 2, "test": 1})
     return folder
+
+
+@pytest.fixture
+def read(tmp_path):
+    "Save a label file, and read it."
+
+    def run(content, name="labels.csv", known=(), **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_labels(tmp_path / name, LabelOptions(**options), known)
+
+    return run

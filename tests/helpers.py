@@ -25,6 +25,10 @@ def sets(**settings):
 QUICK = sets(**SMALL_DETECTOR, updates_per_epoch=3, epochs=1)
 
 
+def rows(labels):
+    return labels.settle().segments[["video", "label", "start", "end", "split"]].to_numpy().tolist()
+
+
 def snippets(page, language):
     "The fenced blocks in a notebook's prose."
     cells = json.loads((ROOT / "nbs" / f"{page}.ipynb").read_text("utf-8"))["cells"]
@@ -43,6 +47,26 @@ def torchrun(*arguments):
     environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["torchrun", *address, *map(str, arguments)], env=os.environ | environment, check=True, timeout=600)
+
+
+# Runs a command, and sends itself a signal just before its n-th file would be put in place.
+STOPPER = """
+import os, sys
+from tcm.cli import main
+left, number, real = int(sys.argv[1]), int(sys.argv[2]), os.fsync
+def fsync(file):
+    global left
+    left -= 1
+    os.kill(os.getpid(), number) if left == 0 else real(file)
+os.fsync = fsync
+main(sys.argv[3:])
+"""
+
+
+def stop(write, how, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", STOPPER, *map(str, (write, int(how), *arguments))], capture_output=True, text=True
+    )
 
 
 def numbered(number, height=48, width=96):

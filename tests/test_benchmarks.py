@@ -98,7 +98,7 @@ def test_detection_presets(tcm, real_data, tmp_path, monkeypatch, preset, size):
         result["map"], abs=0.5
     )
     scores = {
-        file.stem: [{"label": labels.segments["label"].mode()[0], "score": 1}] for file in Path("steps").iterdir()
+        file.stem: [{"label": labels.segments["label"].mode()[0], "score": 1}] for file in Path("steps").glob("*.csv")
     }
     for video in scores:
         duration = labels.durations[video] / (20 if preset == "tsu" else 1)

@@ -88,11 +88,11 @@ def test_no_split_column(tcm, train, data):
     change_labels(data, lambda labels: labels.drop(columns="split"))
     train("run")
     splits = pd.read_csv(data / "run/labels.csv").groupby("split")["video"].nunique()
-    assert splits.to_dict() == {"test": 2, "train": 10}
+    assert splits.to_dict() == {"test": 3, "train": 9}
     tcm("detect", data / "run", data / "features", "--out", data / "found.csv", "--all")
     assert "Give the run folder" in tcm("evaluate", data / "labels.csv", data / "found.csv", fails=True).err
     assert "on all 12 videos" in tcm("evaluate", data / "labels.csv", data / "found.csv", "--split", "all").out
-    assert "on 2 test videos" in tcm("evaluate", data / "run", data / "found.csv").out
+    assert "on 3 test videos" in tcm("evaluate", data / "run", data / "found.csv").out
     assert "val split is empty" in tcm("evaluate", data / "run", data / "found.csv", "--split", "val", fails=True).err
 
 
@@ -101,6 +101,8 @@ def test_mistakes_stop_before_anything_is_written(train, data):
     assert "rate or the unit" in train("run", "--rate", 1, fails=True).err
     assert "no setting named widht" in train("run", "--set", "widht=3", fails=True).err
     assert "width" in train("run", "--set", "width=wide", fails=True).err
+    assert "rate is not a setting" in train("run", "--set", "rate=5", fails=True).err
+    assert "ROLE=NAME" in train("run", "--column", "label", fails=True).err
     change_labels(data, lambda labels: labels.assign(split="test"))
     assert "No training video" in train("run", fails=True).err
     assert not (data / "run").exists()

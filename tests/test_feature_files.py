@@ -1,7 +1,9 @@
 "Feature files of every kind, through a trained run."
 
+import json
 import os
 import pickle
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -63,7 +65,7 @@ def test_formats_give_the_same_detections(tmp_path, detector, values, name):
 
 def test_rows_that_are_all_missing_keep_their_place(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n,\n1,2\nNaN,NA\n3,4\n,\n")
-    np.testing.assert_equal(FeatureSet.open(tmp_path, 1)["a"].values[:, 0], [np.nan, 1, np.nan, 3, np.nan])
+    np.testing.assert_equal(FeatureSet.open(tmp_path, 1)["a"].values[:, 0], [np.nan, 1, np.nan, 3])
 
 
 def test_code_in_a_file_is_never_run(tmp_path):
@@ -108,9 +110,79 @@ def test_messages_name_the_file(tmp_path, detector):
         detector.detect(tmp_path)
 
 
-def test_a_set_larger_than_memory_stays_on_disk(generated):
-    features = FeatureSet.open(generated / "features", 5, channels=24, memory=0)
-    assert not features.in_memory and isinstance(features["test00"].values, np.memmap)
+@pytest.mark.parametrize("name", ["float16.npy", "a.npz", "a.pt", "pandas.csv", "a.h5"])
+def test_a_set_larger_than_memory_is_parsed_once_and_then_mapped(tmp_path, values, name):
+    WRITERS[name](tmp_path / name, values)
+    np.save(tmp_path / "other.npy", values[:99])
+    features = FeatureSet.open(tmp_path, 5, memory=0)
+    if not name.endswith(".npy"):
+        (tmp_path / name).unlink()
+    assert not features.in_memory and all(isinstance(video.values, np.memmap) for video in features.values())
+    np.testing.assert_allclose(max((video.values for video in features.values()), key=len), values, atol=0.01)
+
+
+def timed(values, rate, **counters):
+    steps = np.arange(len(values))
+    table = pd.DataFrame(values).add_prefix("f")
+    return pd.concat(
+        [pd.DataFrame({name: np.round(steps * unit / rate, 3) for name, unit in counters.items()}), table], axis=1
+    )
+
+
+@pytest.mark.parametrize("counters", [{"time": 1}, {"frame_idx": 30, "time_ms": 1000}, {"Time (s)": 1, "sample": 30}])
+def test_a_time_column_is_the_clock(tmp_path, detector, values, counters):
+    timed(values.repeat(6, axis=0), 30, **counters).to_csv(tmp_path / "a.csv", index=False)
+    found, expected = (detector.detect(given)[["start", "end"]] for given in (tmp_path, values))
+    pd.testing.assert_frame_equal(found, expected, atol=0.02)
+    with pytest.raises(InputError, match="gives 30 steps a second, and not 5"):
+        detector.detect(tmp_path, rate=5)
+
+
+@pytest.mark.parametrize("counters", [{"time": 1}, {"frame": 5}])
+def test_missing_rows_are_missing_values(tmp_path, values, counters):
+    timed(values, 5, **counters).drop(range(20, 35))[10:].to_csv(tmp_path / "a.csv", index=False)
+    features, expected = FeatureSet.open(tmp_path, 5)["a"], values.copy()
+    expected[20:35] = np.nan
+    np.testing.assert_allclose(features.values, expected[10:], rtol=1e-6)
+    assert (features.clock.rate, features.clock.offset, features.duration) == (5, 2, 60)
+
+
+def test_whole_numbers_with_no_unit_must_agree_with_the_run(tmp_path, detector, values):
+    timed(values, 5, timestamp=1000).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(InputError, match="time_ms"):
+        detector.detect(tmp_path)
+
+
+def test_the_answer_is_no_feature(tcm, tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"x": random.random(40), "y": random.random(40), "Dig": np.arange(40) // 10 % 2})
+    (tmp_path / "tracks").mkdir()
+    table.to_csv(tmp_path / "tracks/a.csv")
+    said = tcm(
+        "train", tmp_path / "tracks", tmp_path / "tracks", "--rate", 2, "--fps", 2, "--out", tmp_path / "run", *QUICK
+    )
+    detector = Detector.load(tmp_path / "run")
+    assert "give the answer away" in said.err and detector.config["columns"] == ["x", "y"]
+    with_answer = detector.detect(tmp_path / "tracks", threshold=0)
+    table.drop(columns="Dig").to_csv(tmp_path / "tracks/a.csv")
+    assert len(with_answer) and with_answer.equals(detector.detect(tmp_path / "tracks", threshold=0))
+
+
+def test_check_names_every_feature_file_that_is_wrong(tcm, tmp_path):
+    files = {
+        "a.csv": "x,y\n1,2\n2,1",
+        "b.csv": "y,x\n1,3\n2,1",
+        "c.csv": "x,y\n1,2\n1,oops",
+        "d.csv": "x,y,z\n1,2,3\n4,5,1",
+    }
+    for name, text in (files | {"e.csv": "x,y\n4,2\n2,1", "f.h5": "junk"}).items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "labels.csv").write_text("video,label,start,end\n" + "".join(f"{name},x,0,0.1\n" for name in "abcde"))
+    problems = json.loads(tcm("check", tmp_path / "labels.csv", tmp_path, "--rate", 5, "--json", fails=True).out)[
+        "problems"
+    ]
+    assert sorted(Path(item["where"]).name for item in problems if item["fatal"]) == ["b.csv", "c.csv", "d.csv", "f.h5"]
+    assert "x usually lasts 0.1 s, less than a step of 0.2 s" in problems[-1]["message"]
 
 
 @pytest.mark.parametrize(

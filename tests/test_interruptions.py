@@ -4,35 +4,14 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
-from helpers import FIXTURES, SMALL_DETECTOR, sets
+from helpers import FIXTURES, SMALL_DETECTOR, sets, stop
 
 from tcm.inference.detector import Detector
 from tcm.io.feature_files import FeatureSet
 from tcm.train.loop import Epochs
-
-# Runs a command, and sends itself a signal just before its n-th file would be put in place.
-STOPPER = """
-import os, sys
-from tcm.cli import main
-left, number, real = int(sys.argv[1]), int(sys.argv[2]), os.fsync
-def fsync(file):
-    global left
-    left -= 1
-    os.kill(os.getpid(), number) if left == 0 else real(file)
-os.fsync = fsync
-main(sys.argv[3:])
-"""
-
-
-def stop(write, how, *arguments):
-    return subprocess.run(
-        [sys.executable, "-c", STOPPER, *map(str, (write, int(how), *arguments))], capture_output=True, text=True
-    )
 
 
 def contents(folder):
@@ -105,7 +84,7 @@ def test_ctrl_c_leaves_a_usable_run_and_changed_data_is_refused(tcm, generated, 
     assert "inputs have changed" in tcm(*command, "--resume", fails=True).err
 
 
-@pytest.mark.parametrize("write", [4, 5])
+@pytest.mark.parametrize("write", [3, 4, 5, 6, 7, 8])
 def test_a_killed_extraction_never_passes_for_a_whole_one(tcm, tmp_path, write):
     command = ["extract", FIXTURES / "scene.mp4", "--out", tmp_path, "--backbone", FIXTURES / "recognizer-v1"]
     tcm(*command, "--rate", 2)

@@ -2,29 +2,20 @@
 
 import datetime
 import json
+from pathlib import Path
 
 import openpyxl
+import pandas as pd
 import pytest
+from helpers import rows
 
 from tcm.errors import InputError
-from tcm.io.labels.table import COLUMNS, LabelOptions, check_fit
 from tcm.io.labels.read import read_labels
+from tcm.io.labels.table import COLUMNS, LabelOptions
+from tcm.io.labels.validation import check_fit
 
 CLEAN = "video,label,start,end,split\nclip1,café,12.5,75,train\nclip2,walk,1,2.25,test\n"
 EXPECTED = [["clip1", "café", 12.5, 75, "train"], ["clip2", "walk", 1, 2.25, "test"]]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, name="labels.csv", known=(), **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_labels(tmp_path / name, LabelOptions(**options), known)
-
-    return run
-
-
-def rows(labels):
-    return labels.settle().segments[COLUMNS].to_numpy().tolist()
 
 
 SAME = {
@@ -45,6 +36,15 @@ SAME = {
     "file names": CLEAN.replace("clip1", "clips\\clip1.MP4").replace("clip2", "clips/clip2.npy"),
     "split synonyms": CLEAN.replace("train", "Training").replace("test", " TESTING"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "minutes and seconds": "video,type,From (min:sec),To (min:sec),split\n"
+    "clip1,café,0:12.5,1:15,train\nclip2,walk,0:01,0:02.25,test",
+    "a note over two lines": CLEAN.replace("split", "split,note").replace("train", 'train,"ran, fell,\nand slept"'),
+    "START and STOP rows": "video,time,behavior,status,split\nclip1,12.5,café,START,train\nclip2,1,walk,start,test\n"
+    "clip2,2.25,walk,stop,test\nclip2,2.25,walk,stop,test\nclip1,75,Café,STOP,train\n",
+    "a column of on and off": CLEAN.replace("end,split", "duration,split,light")
+    .replace("75,train", "62.5,train,on")
+    .replace("2.25,test", "1.25,test,off"),
+    "one rater for each video": "rater," + CLEAN.replace("clip1", "r1,clip1").replace("clip2", "r2,clip2"),
     "two files joined": CLEAN.replace("clip2", "video,label,start,end,split\nclip2"),
 }
 
@@ -69,7 +69,7 @@ def test_workbook_with_time_cells(tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings(read, encoding):
     with pytest.raises(InputError, match="UTF-8 encoding.*--encoding"):
-        read(CLEAN.encode(encoding))
+        read(CLEAN.encode(encoding)).settle()
     assert rows(read(CLEAN.encode(encoding), encoding=encoding)) == EXPECTED
 
 
@@ -103,7 +103,7 @@ REFUSED = {
     "video,label,start,end\na,x,0,\n": "row 2: the start or the end is missing",
     "video,label,start,end\na,,0,1\n": "row 2: there are times but no label",
     "video,label,start,end\na,x,0,1\n,x,2,3\n": "row 3: no video is named",
-    "video,label,start,end\na,x,0,5,1,5\n": "row 2 has more cells",
+    "video,label,start,end\na,x,0,5,1,5\n": "row 2: it has more cells",
     'video,label,start,end\na,x,0.5,"1,234"\n': "row 2: the end '1,234'",
     "video,label,start_frame,end_frame\na,x,0,50\n": "--fps",
     "video,class,action,start,end\na,x,y,0,1\n": "both class and action",
@@ -112,6 +112,17 @@ REFUSED = {
     "a,x,0,1\n": "no header",
     "video,label,start,end\n": "no labels",
     "": "no header",
+    "video,what,start,end\na,x,0,1\n": "no label column. Its columns are video, what, start, end. .* --column label=",
+    "take,label,start,end\na.mp4,x,0,1\n": "--column video=take",
+    'video,label,start,end,note\na,x,1,2,"open\na,x,3,4,ok\n': "row 2: a stray quotation mark",
+    'video,label,start,end\na,x,1,2\n",x,3,4\n",x,5,6\n': "row 3: a stray quotation mark",
+    'video,label,start,end\na,x,1,2\na,"""",3,4\n': "row 3: a ditto",
+    "video;label;start_ms;end_ms\na;x;1.500;2.500\n": "thousands separator",
+    "video,label,start (mm.ss),end (mm.ss)\na,x,1.30,1.45\n": "'1.30' is not clearly a time",
+    "video,label,start_min,start_sec,end_min,end_sec\na,x,1,30,1,45\n": "both start_min and start_sec",
+    "video,time,label,status\na,1,x,START\na,2,x,STOP\na,3,x,START\n": "row 4: this START of x has no STOP",
+    "video,time,label,status\na,1,x,START\na,2,x,STOP\na,3,x,STRAT\n": "row 4: it says neither",
+    "video,rater,label,start,end\na,r1,x,0,1\na,r2,y,5,6\n": "several raters .r1, r2.*--rater",
 }
 
 
@@ -136,45 +147,79 @@ def test_a_wrong_rate_stops_but_a_small_overshoot_does_not(read, scale, stops):
     assert sum("clipped" in problem.message for problem in labels.problems) == 3 * (scale < 1)
 
 
-def test_newer_boris_export_with_two_files_and_an_offset(read):
-    header = (
-        "Observation id,Source,Time offset (s),Media duration (s),Subject,Behavior,Behavior type,Time,Media file name"
-    )
-    events = ["hen,dig,START,15,a.mp4", "cock,dig,START,16,a.mp4", "hen,dig,STOP,17,a.mp4", "cock,dig,STOP,72,b.mp4"]
-    text = "\n".join(
-        [header, *(f"one,player #1:a.mp4;b.mp4;c.mp4,10,60.000;30.000;30.000,{event}" for event in events)]
-    )
-    labels = read(text)
-    assert rows(labels) == [["a", "dig", 5, 7, ""], ["a", "dig", 6, 60, ""], ["b", "dig", 0, 2, ""]]
-    assert labels.videos() == ["a", "b", "c"]
-    with pytest.raises(InputError, match="row 3: this START of dig has no STOP"):
-        read(text.rpartition("\n")[0])
+def test_columns_by_name_and_the_file_as_the_video(read):
+    text = "file;verb;noun;from;to;ID;set\na_r1.json;dig;soil;2;6;pen;1\n"
+    assert rows(read(text, columns={"video": "ID", "label": "verb"})) == [["pen", "dig", 2, 6, ""]]
+    with pytest.raises(InputError, match="no column named verbs"):
+        read(text, columns={"label": "verbs"}).settle()
+    labels = read("label,start,end\ndig,2,6\n", "pen_labels.csv")
+    assert "file's own name" in labels.problems[0].message and rows(labels) == [["pen", "dig", 2, 6, ""]]
+    with pytest.raises(InputError, match="--column video=trial"):
+        read("trial,label,start,end\n7,dig,2,6\n7,dig,8,9\n", known=["7", "8"]).settle()
 
 
-def test_real_boris_exports(real_data):
-    folder = real_data / "tool-exports/boris"
-    assert rows(read_labels(folder / "test_export_events_tabular.csv"))[3][:4] == [
-        "video_test_25fps_360s",
-        "s",
-        38.425,
-        46.1,
-    ]
-    aggregated = folder / "test_export_aggregated_events_test_full_1.tsv"
-    with pytest.raises(InputError, match="share one clock"):
-        read_labels(aggregated)
-    labels = read_labels(aggregated, duration_of=lambda name: 179.96 if "180" in name else 359.96)
-    assert labels.segments.query("video == 'video_test_25fps_360s'")["start"].iloc[0] == pytest.approx(47.805)
-    assert (labels.segments["label"] == "p").sum() == aggregated.read_text().count("POINT")
+def test_json_rows(read):
+    listed = [dict(zip(COLUMNS, row)) for row in EXPECTED]
+    assert rows(read(json.dumps(listed), "a.json")) == rows(read(json.dumps({"rows": listed}), "a.json")) == EXPECTED
 
 
-def test_real_elan_via_and_label_studio(real_data, read):
-    folder = real_data / "tool-exports"
-    elan = read_labels(folder / "elan/test.eaf", LabelOptions(class_from="tier", tiers=("Person1 (Language)",)))
-    assert rows(elan)[0][:4] == ["test", "Person1 (Language)", 1.04, 2.33]
-    assert rows(read_labels(folder / "via"))[0][:4] == ["01NVb-003-064-2 echo", "4CV", 260.05269, 263.33394]
-    payload = json.loads((folder / "label-studio/test_timeline_labels_1.json").read_text())
-    export = json.dumps([payload["task"] | {"annotations": [payload["annotation"]]}])
-    assert [row[1:4] for row in rows(read(export, "export.json", fps=25))] == [
-        ["Car", 0, 0.4],
-        ["croquet_ball", 0.16, 0.6],
-    ]
+@pytest.mark.parametrize("length, start", [(None, 5400), (7200, 5400), (300, 90)])
+def test_what_excel_makes_of_a_typed_time(tmp_path, length, start):
+    book = openpyxl.Workbook()
+    book.active.append(COLUMNS[:4])
+    book.active.append(["a", "x", datetime.time(1, 30), datetime.time(1, 45)])
+    old = book.create_sheet("old")
+    old.append(COLUMNS[:4])
+    old.append(["a", "y", 1, 2])
+    old.sheet_state = "hidden"
+    book.save(tmp_path / "labels.xlsx")
+    labels = read_labels(tmp_path / "labels.xlsx", duration_of=lambda video: length)
+    hours, hidden = (problem.message for problem in labels.problems)
+    assert "1:30" in hours and "hidden" in hidden and rows(labels) == [["a", "x", start, start * 7 / 6, ""]]
+
+
+def test_labels_in_minutes_stop_training(read):
+    labels = read("video,label,start,end\na,x,1.5,2\nb,x,9,9.5\nc,x,3,3.5\n")
+    check_fit(labels, dict.fromkeys("abc", 600))
+    with pytest.raises(InputError, match="minutes"):
+        labels.settle()
+
+
+def test_videos_in_two_splits_are_found_without_a_pass_for_each(read, monkeypatch):
+    "Each pass over the table compares a whole column."
+    comparisons, compare = [], pd.Series.__eq__
+    monkeypatch.setattr(pd.Series, "__eq__", lambda *pair: (comparisons.append(1), compare(*pair))[1])
+    text = "".join(f"v{n},x,0,1,train\nv{n},x,2,3,test\n" for n in range(500))
+    labels = read("video,label,start,end,split\n" + text)
+    assert sum("two splits" in problem.message for problem in labels.problems) == 1000 and len(comparisons) < 100
+
+
+def test_raters_are_picked_and_never_pooled(read, tmp_path):
+    text = "video,coder,label,start,end\na,r1,x,0,1\na,r2,x,0.2,1\nb,r2,x,3,4\n"
+    first = read(text, rater="r1")
+    assert first.unlabelled == ["b"] and rows(first) == [["a", "x", 0, 1, ""]]
+    assert [row[2] for row in rows(read(text, rater=["r1", "r2"]))] == [0, 3]
+    for name, start in {"r1": 0, "r2": 0.2}.items():
+        (tmp_path / "sheets" / name).mkdir(parents=True)
+        (tmp_path / "sheets" / name / "a.csv").write_text(f"label,start,end\nx,{start},1\n")
+    with pytest.raises(InputError, match="r1/a.csv, r2/a.csv"):
+        read_labels(tmp_path / "sheets").settle()
+    assert rows(read_labels(tmp_path / "sheets", LabelOptions(rater="r2"))) == [["a", "x", 0.2, 1, ""]]
+
+
+def test_detections_in_a_folder_are_not_truth(read, tmp_path):
+    assert len(rows(read("video,label,start,end,score\nclip1,café,1,2,0.9\n", "found.csv"))) == 1
+    read(CLEAN)
+    labels = read_labels(tmp_path)
+    assert "detections" in labels.problems[0].message and rows(labels) == EXPECTED
+
+
+def test_check_lists_every_fault_of_every_file_and_writes_what_it_read(tcm, tmp_path):
+    files = {"a.csv": "video,start\n", "b.json": "{", "c.eaf": "<", "d.csv": CLEAN + "x,y,soon,1,val\nx,y,1,2,val,3\n"}
+    (folder := tmp_path / "labels").mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    found = json.loads(tcm("check", folder, "--json", "--out", tmp_path / "read.csv", fails=True).out)
+    places = sorted(Path(problem["where"]).name for problem in found["problems"])
+    assert places == ["a.csv", "b.json", "c.eaf", "d.csv row 4", "d.csv row 5"]
+    assert (tmp_path / "read.csv").read_text("utf-8") == CLEAN

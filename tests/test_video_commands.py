@@ -40,6 +40,9 @@ def test_train_clips_and_classify(tcm, clips, tmp_path):
 
 def test_bad_clips_are_named_before_training(tcm, clips, tmp_path):
     folder = shutil.copytree(clips / "train", tmp_path / "clips")
+    assert (
+        "preset is not a" in tcm("train-clips", folder, "--out", tmp_path / "run", "--set", "preset=x", fails=True).err
+    )
     (folder / "wave").mkdir()
     assert "wave has no videos" in tcm("train-clips", folder, "--out", tmp_path / "run", *TINY, fails=True).err
     (folder / "wave/broken.mp4").write_text("junk")
@@ -102,8 +105,8 @@ def test_features_of_another_extractor_are_neither_reused_nor_accepted(tcm, scen
         "extractor is not the one"
         in tcm("detect", scene / "run", scene / "features", "--out", scene / "a.csv", fails=True).err
     )
-    (scene / "features/test00.json").unlink()
-    assert "not written by tcm extract" in tcm(*extract, fails=True).err
+    np.save(scene / "features/test00.npy", np.zeros((3, 3)))
+    assert "tcm did not write it" in tcm(*extract, fails=True).err
 
 
 def test_an_event_is_located_to_one_step_in_any_kind_of_file(tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'score_stretch', 'find_actions', 'paint_scores', 'Detector', 'join']
 
-# %% ../../nbs/inference/detector.ipynb #2
+# %% ../../nbs/inference/detector.ipynb #9229257b
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,8 +30,10 @@ from tcm.inference.decode import (
     step_runs,
 )
 from ..io.dataset import clock_rule, find_inputs, is_video
-from ..io.feature_files import FeatureSet, Source, as_matrix
+from ..io.feature_files import FeatureSet, Source, as_matrix, check_columns
+from ..io.feature_tables import Selection
 from ..io.files import Paths, read_config
+from ..io.problems import Problem, settle
 from ..io.runs import load_weights
 from ..mcmnet import MCMNet, Output
 from ..norm_location import anchor_grid
@@ -117,7 +119,7 @@ def paint_scores(found: np.ndarray, steps: np.ndarray, centres: np.ndarray, deco
             column *= (share / (share + usual)) ** strength
     return painted
 
-# %% ../../nbs/inference/detector.ipynb #11
+# %% ../../nbs/inference/detector.ipynb #efcdaaea
 Input = Paths | np.ndarray | Features
 
 
@@ -173,9 +175,14 @@ class Detector:
             self._check_origin(source, extractor.identity)
             return extractor(source.path)
         name = source.key or source.path.stem
-        opened = FeatureSet({name: source}, self._clock(rate), self.framing.scaler.channels, time_axis, memory=0)
+        selection = Selection([*self.classes, *self.config.get("answers", [])], self.config.get("format_version") == 1)
+        channels = self.framing.scaler.channels
+        opened = FeatureSet(
+            {name: source}, self._clock(rate), channels, time_axis, memory=0, rate=rate, selection=selection
+        )
         self._check_origin(source, opened.sidecars[name].get("extractor"))
-        source.check_columns(self.config.get("columns", []), "the training files")
+        check_columns(source, opened.columns, self.config.get("columns", []), "the training files")
+        settle([Problem(str(source), note) for note in opened.headers[name].notes])
         return opened[name]
 
     def video_extractor(self, source: object) -> Any:

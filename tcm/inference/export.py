@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_onnx', 'export']
 
-# %% ../../nbs/inference/export.ipynb #2
+# %% ../../nbs/inference/export.ipynb #ad8192c6
 import importlib.util
 import json
 from pathlib import Path
@@ -16,11 +16,19 @@ from torch import Tensor, nn
 from ..errors import InputError, log
 from .detector import Detector
 from .recognizer import Recognizer
-from ..io.files import atomic, read_config
+from ..io.files import read_config
+from ..io.outputs import claim, output
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #b6521326
-def write_onnx(model: nn.Module, inputs: dict[str, Tensor], outputs: list[str], path: Path, notes: str = "") -> None:
+# %% ../../nbs/inference/export.ipynb #588e12b7
+def write_onnx(
+    model: nn.Module,
+    inputs: dict[str, Tensor],
+    outputs: list[str],
+    path: Path,
+    notes: str = "",
+    overwrite: bool = False,
+) -> None:
     "Export `model` for inputs of these names and shapes."
     from onnx_ir.passes.common import NameFixPass  # part of the extra
 
@@ -34,14 +42,15 @@ def write_onnx(model: nn.Module, inputs: dict[str, Tensor], outputs: list[str], 
         node.metadata_props.clear()  # stack traces, with the paths of this computer
     NameFixPass()(program.model)  # the exporter uses `start` and `end` inside its own loops
     program.model.metadata_props["tcm"] = notes
-    with atomic(path) as partial:
+    with output(path, overwrite) as partial:
         program.save(partial, external_data=False)
 
 
-def export(run: str | Path, out: str | Path) -> None:
+def export(run: str | Path, out: str | Path, overwrite: bool = False) -> None:
     "What `tcm export` does."
     if Path(out).suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx.")
+    claim([Path(out)], overwrite)
     config = read_config(Path(run), "detector", "recognizer")
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("Exporting needs the onnx extra. In a clone of tcm, run: pip install '.[onnx]'")
@@ -49,10 +58,10 @@ def export(run: str | Path, out: str | Path) -> None:
         detector = Detector.load(run)
         window = detector.framing.window
         inputs = {"features": torch.zeros(1, detector.model.in_channels, window), "mask": torch.ones(1, window).bool()}
-        write_onnx(detector.model, inputs, list(Output._fields), Path(out), json.dumps(config))
+        write_onnx(detector.model, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)
     else:
         recognizer = Recognizer.load(run)
         clips = torch.zeros(1, recognizer.view.n_frames, 3, recognizer.view.size, recognizer.view.size)
         config["model"] |= {"mean": recognizer.model.mean, "std": recognizer.model.std}  # version 1 did not store them
-        write_onnx(recognizer.model, {"clips": clips}, ["logits"], Path(out), json.dumps(config))
+        write_onnx(recognizer.model, {"clips": clips}, ["logits"], Path(out), json.dumps(config), overwrite)
     log.info(f"Wrote {out}.")

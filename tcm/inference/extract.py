@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'extract']
 
-# %% ../../nbs/inference/extract.ipynb #43bf7a7d
+# %% ../../nbs/inference/extract.ipynb #032983bc
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,13 +17,25 @@ from ..devices import once, shared_map
 from ..errors import InputError, listing, progress
 from .extractor import Extractor
 from ..io.feature_files import Source
-from ..io.files import FORMAT_VERSION, Paths, as_paths, atomic, by_stem, checksum, find_files, write_json
-from ..io.video import VIDEO_SUFFIXES
+from tcm.io.files import (
+    FORMAT_VERSION,
+    Paths,
+    as_paths,
+    by_stem,
+    checksum,
+    clear_partials,
+    find_files,
+    is_stored,
+    json_text,
+    read_config,
+)
+from ..io.outputs import check_replaceable, claim, output, write_output
+from ..io.video import VIDEO_SUFFIXES, was_misread
 
-# %% ../../nbs/inference/extract.ipynb #a5473446
+# %% ../../nbs/inference/extract.ipynb #c8183951
 def write_rows(path: Path, chunks: Iterable[np.ndarray]) -> None:
     "Save the concatenation of `(rows, channels)` chunks as float32, without holding them all."
-    with atomic(path) as partial, partial.open("wb") as file:
+    with path.open("wb") as file:
         shape = (0, 0)
         for chunk in chunks:
             shape = (shape[0] + len(chunk), chunk.shape[1])
@@ -31,24 +44,56 @@ def write_rows(path: Path, chunks: Iterable[np.ndarray]) -> None:
             file.seek(0, 2)
             file.write(chunk.astype("<f4").tobytes())
 
-# %% ../../nbs/inference/extract.ipynb #97056224
-def extract_video(video: Path, out: Path, extractor: Extractor) -> None:
+# %% ../../nbs/inference/extract.ipynb #215efd19
+def _is_done(video: Path, target: Path, origin: dict[str, str], overwrite: bool) -> bool:
+    "Whether `target` is up to date. If not, refuses one that may not be replaced."
+    saved = {} if overwrite else Source(target).sidecar(unfinished=True)
+    same_video, old = saved.get("video_sha256") == origin["video_sha256"], saved.get("format_version") == 1
+    if same_video and saved.get("extractor") == origin["extractor"] and "unfinished" not in saved and target.exists():
+        return not (old and was_misread(video))
+    if "video_sha256" in saved and not same_video and target.exists() and saved.get("video") != origin["video"]:
+        first = os.path.normpath(target.parent / saved["video"]) if "video" in saved else "another video of that name"
+        raise InputError(
+            f"{video} would replace the features of {first} in {target.parent}. "
+            "Rename it, choose another --out, or extract with --overwrite."
+        )
+    check_replaceable([target, target.with_suffix(".json")], overwrite or (old and same_video))
+    return False
+
+
+def _relative(video: Path, folder: Path) -> str:
+    "So that a project can be moved whole. On Windows, no path leads from one drive to another."
+    video, folder = video.parent.resolve() / video.name, folder.resolve()
+    return Path(os.path.relpath(video, folder) if video.drive == folder.drive else video).as_posix()
+
+# %% ../../nbs/inference/extract.ipynb #79755acb
+def extract_video(video: Path, out: Path, extractor: Extractor, overwrite: bool = False) -> None:
     "Write one video's features into `out`, unless they are there already."
     target, description = out / f"{video.stem}.npy", out / f"{video.stem}.json"
-    origin = {"extractor": extractor.identity, "video_sha256": checksum(video)}
-    saved = Source(target).sidecar(unfinished=True)
-    if "video_sha256" not in saved and (target.exists() or description.exists()):
-        raise InputError(
-            f"{target} or {description.name} was not written by tcm extract. Move it, or choose another --out."
-        )
-    if origin.items() <= saved.items() and "unfinished" not in saved and target.exists():
+    origin = {"extractor": extractor.identity, "video": _relative(video, out), "video_sha256": checksum(video)}
+    if _is_done(video, target, origin, overwrite):
         return
     content = {"format_version": FORMAT_VERSION, "rate": extractor.settings.rate, "offset": 0.0} | origin
-    write_json(description, content | {"unfinished": True})
     sampler = extractor.sampler(video)
-    target.unlink(missing_ok=True)
-    write_rows(target, progress(extractor.stream(sampler), video.name, leave=False, unit=" batches", delay=5))
-    write_json(description, content | {"duration": sampler.duration})
+    with output(target, overwrite=True) as partial:  # a video that cannot be read leaves the old features as they are
+        write_rows(partial, progress(extractor.stream(sampler), video.name, leave=False, unit=" batches", delay=5))
+        _is_done(video, target, origin, overwrite)  # refuses what another command has put there meanwhile
+        target.unlink(missing_ok=True)
+        write_output(description, json_text(content | {"unfinished": True}), overwrite=True)
+    write_output(description, json_text(content | {"duration": sampler.duration}))
+
+# %% ../../nbs/inference/extract.ipynb #27941f19
+def _prepare(out: Path, files: list[Path], extractor: Extractor) -> None:
+    if (out / "config.json").exists():
+        raise InputError(f"{out} is a run folder, whose extractor must not change. Choose another --out.")
+    folder = out / "extractor"
+    # Only clears what a kill left. Each video's own files are judged when its turn comes.
+    claim([out / f"{file.stem}{suffix}" for file in files for suffix in (".npy", ".json")], overwrite=True)
+    if (folder / "config.json").exists() and not is_stored(folder):
+        raise InputError(f"{folder} was not written by tcm. Move it, or choose another --out.")
+    if not is_stored(folder) or read_config(folder, "extractor")["identity"] != extractor.identity:
+        clear_partials(folder)
+        extractor.save(folder)
 
 
 def extract(
@@ -56,19 +101,18 @@ def extract(
     out: str | Path,
     backbone: str | Path | nn.Module | Extractor | None = None,  # See `Extractor.create`
     rate: float | None = None,
+    overwrite: bool = False,  # Extract every video again, whatever is there
 ) -> list[str]:
     "Extract every video that can be read, and return a message for each that cannot."
     files, out = list(by_stem(find_files(videos, VIDEO_SUFFIXES)).values()), Path(out)
     if not files:
         raise InputError(f"There are no videos in {listing(as_paths(videos))}.")
-    if (out / "config.json").exists():
-        raise InputError(f"{out} is a run folder, whose extractor must not change. Choose another --out.")
     extractor = backbone if isinstance(backbone, Extractor) else Extractor.create(backbone, rate)
-    once(lambda: extractor.save(out / "extractor"))
+    once(lambda: _prepare(out, files, extractor))
 
     def attempt(video: Path) -> str | None:
         try:
-            extract_video(video, out, extractor)
+            extract_video(video, out, extractor, overwrite)
         except InputError as error:
             return str(error)
         return None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'step_clips', 'centred_taps', 'motion_features', 'Extraction', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #8470394c
+# %% ../../nbs/inference/extractor.ipynb #13d92fba
 import hashlib
 import json
 import math
@@ -30,8 +30,8 @@ from ..errors import InputError, reading
 from ..features import Clock, Features
 from .fused import fuse
 from ..io.files import read_config, write_config
-from ..io.runs import digest, load_weights, save_tensors
-from ..io.video import Sampler
+from ..io.runs import digest, load_weights, save_tensors, seen_by
+from ..io.video import EXTRACTION_RATE, Sampler
 
 # %% ../../nbs/inference/extractor.ipynb #5
 def step_clips(frames: Iterable[Any], per_step: int, taps: list[int]) -> Iterator[list[Any]]:
@@ -125,11 +125,12 @@ def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extrac
     load_weights(network, run)
     return network, settings
 
-# %% ../../nbs/inference/extractor.ipynb #a396a14c
+# %% ../../nbs/inference/extractor.ipynb #6c157fb8
 class Extractor:
     "Call it on a video file to get `Features`."
 
-    def __init__(self, network: nn.Module, settings: Extraction):
+    def __init__(self, network: nn.Module, settings: Extraction, seen: dict[str, str] | None = None):
+        self.seen = seen or {}  # The fingerprints of the clips that it was trained on, by name
         self.network, self.settings, self.device = network, settings, best_device()
         description = json.dumps(asdict(settings), sort_keys=True) + digest(network.state_dict())
         self.identity = hashlib.sha256(description.encode()).hexdigest()[:16]
@@ -147,23 +148,22 @@ class Extractor:
     ) -> "Extractor":
         if rate is not None and not 0 < rate <= 1000:
             raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
-        rate, backbone = float(rate or 5), DEFAULT_BACKBONE if backbone is None else backbone
+        rate, backbone = float(rate or EXTRACTION_RATE), DEFAULT_BACKBONE if backbone is None else backbone
         if isinstance(backbone, nn.Module):
             taps = centred_taps(n_frames, rate) if n_frames > 1 else (1, [0])
             return cls(backbone, Extraction("module", {"layers": repr(backbone)}, rate, size or 224, *taps))
-        return cls(
-            *(
-                _dmtnet(Path(backbone), rate, size)
-                if Path(backbone).is_dir()
-                else _image_model(str(backbone), rate, size)
-            )
-        )
+        if Path(backbone).is_dir():
+            return cls(*_dmtnet(Path(backbone), rate, size), seen_by(backbone))
+        return cls(*_image_model(str(backbone), rate, size))
 
     def save(self, folder: Path) -> None:
         "Your own module's weights are not saved, since only your code can build it again."
         if self.settings.source != "module":
             save_tensors(folder / "model.safetensors", self.network.state_dict())
-        write_config(folder, {"kind": "extractor", "identity": self.identity, "settings": asdict(self.settings)})
+        write_config(
+            folder,
+            {"kind": "extractor", "identity": self.identity, "settings": asdict(self.settings), "seen": self.seen},
+        )
 
     @classmethod
     def load(cls, folder: Path) -> "Extractor":
@@ -174,7 +174,7 @@ class Extractor:
             arguments = settings.arguments
             network = rebuild(arguments) if settings.source == "dmtnet" else timm.create_model(**arguments)
         load_weights(network, folder)
-        return cls(network, settings)
+        return cls(network, settings, seen_by(folder))
 
     @torch.inference_mode()
     def encode(self, clips: np.ndarray) -> Tensor:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['find_clips', 'clip_names', 'read_list', 'read_clips', 'split_clips']
 
-# %% ../../nbs/io/clips.ipynb #352decc4
+# %% ../../nbs/io/clips.ipynb #41a561ca
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from os.path import commonpath
 from pathlib import Path
@@ -16,13 +16,17 @@ from pathlib import Path
 import pandas as pd
 
 from ..errors import InputError, check_limit, listing, log
-from .files import Paths, as_paths, walk
-from .labels.table import SPLITS, held_out, name_key, video_name
-from .labels.read import role_cells, role_columns
-from .sheets import names, read_sheets, read_text
+from .files import Paths, as_paths, is_stored, walk
+from .labels.columns import count_roles, find_roles, missing_role
+from .labels.raters import choose_rater
+from .labels.table import LabelOptions, Labels
+from .names import name_key, video_name
+from .problems import Problem, settle
+from .sheets import Sheet, names, read_sheets, read_text
+from .splits import SPLITS, held_out, leaked_copies
 from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
-# %% ../../nbs/io/clips.ipynb #b4121aba
+# %% ../../nbs/io/clips.ipynb #b2c3da60
 def find_clips(path: Path) -> list[Path]:
     "`path` itself if it is a file, and otherwise the videos and picture folders under it."
     if not path.exists():
@@ -48,7 +52,7 @@ def _subfolders(folder: Path) -> list[Path]:
     entries = [path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.name != "__MACOSX"]
     if loose := [path for path in entries if path.suffix.lower() in VIDEO_SUFFIXES]:
         raise InputError(f"{listing(loose, 3)} should be inside a folder that is named after its class.")
-    return [path for path in entries if path.is_dir() and not (path / "config.json").exists()]
+    return [path for path in entries if path.is_dir() and not is_stored(path)]
 
 
 def _folder_rows(root: Path) -> Iterator[tuple[Path, str, str]]:
@@ -67,22 +71,30 @@ def _folder_rows(root: Path) -> Iterator[tuple[Path, str, str]]:
                 raise InputError(f"The class folder {class_folder} has no videos in it. Add some, or remove it.")
             yield from ((clip, class_folder.name, folder.name if splits else "") for clip in clips)
 
-# %% ../../nbs/io/clips.ipynb #668a06de
-def _is_header(keys: list[str]) -> bool:
-    return bool(role_columns(keys, "label") and (role_columns(keys, "video") or "youtube_id" in keys))
+# %% ../../nbs/io/clips.ipynb #d07e1544
+def _sheet_rows(sheet: Sheet, options: LabelOptions) -> pd.DataFrame:
+    roles, cells = find_roles(sheet, options.columns), sheet.cells
+    for role in {"video", "label"} - set(roles):
+        raise missing_role(sheet, role)
+    table = pd.DataFrame(
+        {role: names(sheet.column(roles[role])) for role in ("video", "label", "split", "rater") if role in roles}
+    )
+    if {"youtube_id", "time_start", "time_end"} <= set(cells):
+        table["video"] += "_" + cells["time_start"].str.zfill(6) + "_" + cells["time_end"].str.zfill(6)
+    labels = Labels.of(table.assign(where=sheet.places()), problems=sheet.problems)
+    choose_rater(labels, options.rater)
+    return labels.settle().table[["video", "label", "split"]]
 
-
-def read_list(path: Path, encoding: str | None = None) -> pd.DataFrame:
+# %% ../../nbs/io/clips.ipynb #c4789dcc
+def read_list(path: Path, options: LabelOptions | None = None) -> pd.DataFrame:
     "The `video`, `label` and `split` of each row, as they are written."
-    if sheets := read_sheets(path, _is_header, encoding):
-        cells, table = sheets[0].cells, role_cells(sheets[0])[0]
-        if "youtube_id" in cells:
-            table["video"] = (
-                cells["youtube_id"] + "_" + cells["time_start"].str.zfill(6) + "_" + cells["time_end"].str.zfill(6)
-            )
-        table = pd.DataFrame(
-            {"video": names(table["video"]), "label": names(table["label"]), "split": table.get("split", "")}
-        )
+    options = options or LabelOptions()
+    sheets = read_sheets(
+        path, lambda keys: max(0, count_roles(keys, options.columns) - 1), encoding := options.encoding
+    )
+    if shown := [_sheet_rows(sheet, options) for sheet in sheets if not sheet.hidden]:
+        table = pd.concat(shown)
+        settle([Problem(sheet.name, "left out, because it is hidden.") for sheet in sheets if sheet.hidden])
     else:
         lines = {
             n: line.strip() for n, line in enumerate(read_text(path, encoding).splitlines(), start=1) if line.strip()
@@ -107,8 +119,8 @@ def read_list(path: Path, encoding: str | None = None) -> pd.DataFrame:
         raise InputError(f"{path} row {listing(blank)}: expected a video and a label.")
     return table
 
-
-def _list_rows(path: Path, root: Path, split: str, encoding: str | None) -> Iterator[tuple[Path, str, str]]:
+# %% ../../nbs/io/clips.ipynb #7ba3c2fd
+def _list_rows(path: Path, root: Path, split: str, options: LabelOptions | None) -> Iterator[tuple[Path, str, str]]:
     @cache
     def index() -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
@@ -117,7 +129,7 @@ def _list_rows(path: Path, root: Path, split: str, encoding: str | None) -> Iter
         return found
 
     missing = []
-    for row in read_list(path, encoding).itertuples():
+    for row in read_list(path, options).itertuples():
         direct, stem = root / row.video.replace("\\", "/"), video_name(row.video)
         # Some copies of Kinetics name a clip by its YouTube id alone.
         found = (
@@ -132,8 +144,8 @@ def _list_rows(path: Path, root: Path, split: str, encoding: str | None) -> Iter
     if missing:
         log.warning(f"{path}: these are not in {root} (see --videos), and are left out: {listing(missing)}.")
 
-# %% ../../nbs/io/clips.ipynb #cb0c25ec
-def read_clips(sources: Paths, videos: str | Path | None = None, encoding: str | None = None) -> pd.DataFrame:
+# %% ../../nbs/io/clips.ipynb #c5e2e4aa
+def read_clips(sources: Paths, videos: str | Path | None = None, options: LabelOptions | None = None) -> pd.DataFrame:
     "A table of `video, label, split, path`. A list's clips are looked for in `videos`, or beside the list."
     rows: list[tuple[Path, str, str]] = []
     for source in (paths := as_paths(sources)):
@@ -142,7 +154,7 @@ def read_clips(sources: Paths, videos: str | Path | None = None, encoding: str |
         if source.is_dir():
             rows += [(clip, label, own or split) for clip, label, own in _folder_rows(source)]
         else:
-            rows += _list_rows(source, Path(videos or source.parent), split, encoding)
+            rows += _list_rows(source, Path(videos or source.parent), split, options)
     if not rows:
         raise InputError(f"No clips were found for {listing(paths)}. Expected <class>/<video>, or a list and --videos.")
     table = pd.DataFrame(rows, columns=["path", "label", "split"])
@@ -159,12 +171,18 @@ def read_clips(sources: Paths, videos: str | Path | None = None, encoding: str |
         raise InputError(f"These clips are listed with two labels or in two splits: {listing(twice)}.")
     return table.assign(video=clip_names(table["path"].tolist()))[["video", "label", "split", "path"]]
 
-
-def split_clips(table: pd.DataFrame) -> pd.DataFrame:
-    "Hold out a fifth of each class if there is no split, and make sure that every class can be learned."
+# %% ../../nbs/io/clips.ipynb #53f13dff
+def split_clips(table: pd.DataFrame, recorded: Mapping[str, str] | None = None) -> pd.DataFrame:
+    "`table`, which has a `sha256` for each clip, with a split in which every class can be learned."
+    fingerprints = dict(zip(table["video"], table["sha256"]))
     if (table["split"] == "").all():
-        by_class = (held_out({video: {label} for video in rows["video"]}) for label, rows in table.groupby("label"))
-        table = table.assign(split=table["video"].isin(set[str]().union(*by_class)).map({True: "test", False: "train"}))
+        by_class = (dict.fromkeys(rows["video"], {label}) for label, rows in table.groupby("label"))
+        drawn = {fingerprints[video] for classes_of in by_class for video in held_out(classes_of, fingerprints)}
+        split = table["sha256"].isin(drawn).map({True: "test", False: "train"})
+        table = table.assign(split=[(recorded or {}).get(video, own) for video, own in zip(table["video"], split)])
+    leaked = leaked_copies(dict(zip(table["video"], table["split"])), fingerprints)
+    settle(list(leaked.values()))
+    table = table[~table["video"].isin(list(leaked))]
     trained = set(table["label"][table["split"] == "train"])
     if untrained := sorted(set(table["label"]) - trained):
         raise InputError(f"There are no training clips of {listing(untrained)}.")

@@ -58,15 +58,22 @@ def match(truth: pd.DataFrame, found: pd.DataFrame, tious: Sequence[float] = TIO
         claim[list(owners.values())] = list(owners)
     return claims
 
-# %% ../../nbs/metrics/segments.ipynb #2b577e22
-def segment_ap(truth: pd.DataFrame, found: pd.DataFrame, tious: Sequence[float] = TIOUS) -> pd.DataFrame:
+# %% ../../nbs/metrics/segments.ipynb #5d9586d8
+def segment_ap(
+    truth: pd.DataFrame,
+    found: pd.DataFrame,
+    tious: Sequence[float] = TIOUS,
+    excused: np.ndarray | None = None,  # The rows of `found` that are not held against it if they miss
+) -> pd.DataFrame:
     "AP in percent, with a row for each class of `truth` and a column for each threshold."
     hits, scores = match(truth, found, tious) >= 0, found["score"].to_numpy(float)
+    counted = hits | (True if excused is None else ~excused)
     rows_of = found.groupby("label").indices
     table: dict[str, list[float]] = {}
     for label, n_true in truth["label"].value_counts().sort_index().items():
         rows = rows_of.get(label, np.zeros(0, int))
-        ranked = hits[:, rows[np.argsort(-scores[rows], kind="stable")]]
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        ranked = [hit[kept] for hit, kept in zip(hits[:, rows], counted[:, rows])]
         table[label] = []
         for ranks in map(np.flatnonzero, ranked):  # precision peaks only at hits, so the misses can be left out
             precision = np.arange(1, len(ranks) + 1) / (ranks + 1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_threshold', 'train_detector']
 
-# %% ../../nbs/09c_train_detector.ipynb #2
+# %% ../../nbs/09c_train_detector.ipynb #50d2cffa
 import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,12 +21,21 @@ from ..errors import InputError, counted, listing, log, reading
 from ..features import Framing, Scaler
 from ..inference.decode import Decoding
 from ..inference.detector import Detector, join
-from ..io.dataset import assign_splits, hold_out, is_video, match_inputs, open_features
+from tcm.io.dataset import (
+    assign_splits,
+    fingerprint,
+    hold_out,
+    is_video,
+    match_inputs,
+    note_brief_classes,
+    open_features,
+)
 from ..io.feature_files import FeatureSet, Source
 from ..io.files import Paths, atomic, read_config
-from ..io.labels.table import COLUMNS, LabelOptions, Labels, check_fit
+from ..io.labels.table import COLUMNS, LabelOptions, Labels
+from ..io.labels.validation import check_fit
 from ..io.presets import choose, detection_preset
-from ..io.runs import check_free, is_finished
+from ..io.runs import claimed, is_finished, recorded_videos, seen_by
 from ..losses import DetectionLoss
 from ..mcmnet import PAPER_SIZE, MCMNet
 from ..metrics.segments import f1_curve, segment_ap
@@ -34,7 +43,7 @@ from .defaults import default_settings, sample_stretches
 from .loop import Schedule, arguments_of, arguments_with_defaults, begin, check_settings, finish, fit, select
 from .windows import Augmentation, WindowBatches
 
-# %% ../../nbs/09c_train_detector.ipynb #3d386d52
+# %% ../../nbs/09c_train_detector.ipynb #319aad21
 def _extracted(sources: dict[str, Source], run: Path, backbone: Any, rate: float | None) -> dict[str, Source]:
     videos = [source for source in sources.values() if is_video(source)]
     if not videos and backbone is not None:
@@ -51,14 +60,20 @@ def _extracted(sources: dict[str, Source], run: Path, backbone: Any, rate: float
         )
     return {name: Source(run / "features" / f"{name}.npy") for name in sources}
 
+# %% ../../nbs/09c_train_detector.ipynb #ec272b76
+def _seen_by_extractor(sources: dict[str, Source], backbone: Any) -> dict[str, str]:
+    if backbone is None:
+        return seen_by(next(iter(sources.values())).path.parent / "extractor")
+    return seen_by(backbone) if isinstance(backbone, str | Path) else getattr(backbone, "seen", {})
+
 
 def _extractor_identity(features: FeatureSet) -> str | None:
-    example = {sidecar.get("extractor"): name for name, sidecar in features.sidecars.items()}
+    example = {features.sidecars[name].get("extractor"): name for name in features}
     if len(example) > 1:
         raise InputError(
             f"The features of {listing(example.values())} come from different extractors. Extract them all again."
         )
-    return next(iter(example))
+    return next(iter(example), None)
 
 
 def _copy_extractor(features: FeatureSet, identity: str | None, run: Path) -> None:
@@ -102,7 +117,7 @@ def _calibrate(detector: Detector, features: FeatureSet, labels: Labels, search_
     )
     log.info(f"Chose a threshold of {detector.threshold:g} on {len(videos)} {split} videos.")
 
-# %% ../../nbs/09c_train_detector.ipynb #0319f14c
+# %% ../../nbs/09c_train_detector.ipynb #3e8394d6
 _SETTINGS = arguments_of(MCMNet, Schedule, Augmentation, Decoding)
 _SETTINGS |= {"size": str, "resize": bool, "motion": bool, "search_exponent": bool, "gain": PositiveFloat}
 _SETTINGS |= {"step": PositiveFloat, "stride": PositiveFloat, "window": PositiveInt, "updates_per_epoch": PositiveInt}
@@ -158,9 +173,15 @@ def _fit_run(run: Path, config: dict[str, Any], features: FeatureSet, labels: La
         "augmentation": asdict(augmentation),
         "decoding": asdict(detector.decoding),
     }
-    config["columns"] = features.columns
+    answers = {name for header in features.headers.values() for name in header.answers}
+    config |= {
+        "columns": features.columns,
+        "answers": sorted(answers),
+        "ids": labels.ids,
+        "ambiguous": labels.ambiguous,
+    }
     config |= {"scaler": asdict(framing.scaler), "durations": labels.durations, "frame_rates": labels.frame_rates}
-    once(lambda: begin(run, config, labels.table[COLUMNS]))
+    once(lambda: begin(run, config, labels.sheet().assign(sha256=labels.table["sha256"])))
     once(lambda: _copy_extractor(features, config["extractor"], run))
 
     rows, own = labels.table[labels.table["split"] == "train"], -(-schedule.batch_size // process()[1])
@@ -178,7 +199,27 @@ def _fit_run(run: Path, config: dict[str, Any], features: FeatureSet, labels: La
     _calibrate(detector, features, labels, settings.get("search_exponent", False))
     config |= {"threshold": detector.threshold, "decoding": asdict(detector.decoding)}
 
-# %% ../../nbs/09c_train_detector.ipynb #aeba59ad
+# %% ../../nbs/09c_train_detector.ipynb #3f400d58
+def _split(
+    run: Path, labels: Labels, sources: dict[str, Source], preset: str | None, backbone: Any, search: bool
+) -> None:
+    "Give every video its split and its fingerprint."
+    fingerprints = dict(zip(sources, shared_map(fingerprint, list(sources.values()))))
+    recorded = once(lambda: recorded_videos(run)["split"].to_dict())
+    assign_splits(labels, fingerprints, preset, _seen_by_extractor(sources, backbone), recorded)
+    if search and not labels.videos("val"):
+        hold_out(labels, labels.videos("train"), "val", 0.1, fingerprints)
+    labels.table["sha256"] = labels.table["video"].map(fingerprints)
+
+
+def _data_checksum(labels: Labels, features: FeatureSet) -> str:
+    data = hashlib.sha256(labels.table[COLUMNS].to_csv(index=False).encode())
+    for video in features.values():
+        data.update(repr(video.clock).encode())
+        data.update(np.ascontiguousarray(video.values).data)
+    return data.hexdigest()
+
+# %% ../../nbs/09c_train_detector.ipynb #46f7afc2
 def train_detector(
     inputs: Paths,  # A folder of feature files or of videos
     labels: str | Path,
@@ -194,23 +235,19 @@ def train_detector(
 ) -> Detector:
     "What `tcm train` does."
     run, given = Path(out), detection_preset(preset).settings | check_settings(settings | {"seed": seed}, _SETTINGS)
-    once(lambda: check_free(run, resume))
-    read, sources = match_inputs(inputs, labels, options, rate, preset)
-    assign_splits(read.settle(), preset)
-    if given.get("search_exponent") and not read.videos("val"):
-        hold_out(read, read.videos("train"), "val", 0.1)
-    tested = set(read.videos("test"))
-    sources = _extracted({name: source for name, source in sources.items() if name not in tested}, run, backbone, rate)
-    features = open_features(sources, read, rate, preset, time_axis)
-    identity = _extractor_identity(features)
-    check_fit(read, features.durations(), certain=bool(identity), trust=bool(options and options.trust_times))
-    data = hashlib.sha256(read.settle().table[COLUMNS].to_csv(index=False).encode())
-    for video in features.values():
-        data.update(repr(video.clock).encode())
-        data.update(np.ascontiguousarray(video.values).data)
-    config = {"kind": "detector", "finished": False, "preset": preset, "extractor": identity, "data": data.hexdigest()}
-    config["settings"] = given | {"processes": process()[1]}
-    if not once(lambda: is_finished(run, config)):
-        _fit_run(run, config, features, read, given)
-        once(lambda: finish(run, config))
+    with claimed(run, resume):
+        read, sources = match_inputs(inputs, labels, options, rate, preset)
+        _split(run, read.settle(), sources, preset, backbone, given.get("search_exponent", False))
+        used = sorted(read.videos("train") + read.videos("val"))
+        sources = _extracted({name: sources[name] for name in used}, run, backbone, rate)
+        features = open_features(sources, read, rate, preset, time_axis)
+        identity = _extractor_identity(features)
+        check_fit(read, features.durations(), certain=bool(identity), trust=bool(options and options.trust_times))
+        note_brief_classes(read, [clock.rate for clock in features.clocks.values()])
+        data = _data_checksum(read.settle(), features)
+        config = {"kind": "detector", "finished": False, "preset": preset, "extractor": identity, "data": data}
+        config["settings"] = given | {"processes": process()[1]}
+        if not once(lambda: is_finished(run, config)):
+            _fit_run(run, config, features, read, given)
+            once(lambda: finish(run, config))
     return Detector.load(run, backbone if hasattr(backbone, "identity") else None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TINY', 'Tuning', 'default_settings', 'freeze', 'open_clips', 'train_recognizer']
 
-# %% ../../nbs/10b_train_recognizer.ipynb #a4caa1a9
+# %% ../../nbs/10b_train_recognizer.ipynb #975c804b
 import copy
 import hashlib
 import math
@@ -28,8 +28,9 @@ from ..inference.recognizer import Recognizer, probabilities
 from ..inference.views import Clip, View, fixed_views, mirrored_classes, parse_views
 from ..io.clips import read_clips, split_clips
 from ..io.files import Paths, checksum, read_config
+from ..io.labels.table import LabelOptions
 from ..io.presets import RECOGNITION_PRESETS, choose
-from ..io.runs import check_free, is_finished
+from ..io.runs import claimed, is_finished, recorded_videos
 from ..io.video import native_side
 from ..metrics.clips import accuracies
 from .clip_batches import ClipBatches, fit_head, keep_in_memory
@@ -223,7 +224,7 @@ def _fit_run(run: Path, config: dict[str, Any], table: pd.DataFrame, given: dict
         validate=_validator(model, table[table["split"] == "val"], classes, view, in_memory),
     )
 
-# %% ../../nbs/10b_train_recognizer.ipynb #606cda6c
+# %% ../../nbs/10b_train_recognizer.ipynb #b915102a
 def train_recognizer(
     clips: Paths,  # Class folders, or list files
     out: str | Path,
@@ -232,6 +233,7 @@ def train_recognizer(
     videos: str | Path | None = None,  # Where a list's clips are
     encoding: str | None = None,
     seed: int = 0,
+    options: LabelOptions | None = None,  # A list's encoding, columns and rater
     **settings: Any,  # `probe`, or any argument of `DMTNet`, `DMT`, `View`, `Tuning` or `Schedule`
 ) -> Recognizer:
     "What `tcm train-clips` does."
@@ -239,13 +241,15 @@ def train_recognizer(
     given = choose("preset", preset, RECOGNITION_PRESETS) if preset else {}
     given = given | check_settings(settings | {"seed": seed}, types)
     parse_views(given.get("views", Tuning.views))
-    once(lambda: check_free(Path(out), resume))
-    table = split_clips(read_clips(clips, videos, encoding))
-    table["sha256"] = shared_map(checksum, table["path"].tolist())
-    data = hashlib.sha256(table.drop(columns="path").to_csv().encode()).hexdigest()
-    config = {"kind": "recognizer", "finished": False, "classes": sorted(table["label"].unique()), "data": data}
-    config |= {"preset": preset, "settings": given | {"processes": process()[1]}}
-    if not once(lambda: is_finished(Path(out), config)):
-        _fit_run(Path(out), config, table.assign(clip=open_clips(table["path"].tolist())), given)
-        once(lambda: finish(Path(out), config))
+    run, options = Path(out), options or LabelOptions(encoding=encoding)
+    with claimed(run, resume):
+        table = read_clips(clips, videos, options)
+        table["sha256"] = shared_map(checksum, table["path"].tolist())
+        table = split_clips(table, once(lambda: recorded_videos(run)["split"].to_dict()))
+        data = hashlib.sha256(table.drop(columns="path").to_csv().encode()).hexdigest()
+        config = {"kind": "recognizer", "finished": False, "classes": sorted(table["label"].unique()), "data": data}
+        config |= {"preset": preset, "settings": given | {"processes": process()[1]}}
+        if not once(lambda: is_finished(run, config)):
+            _fit_run(run, config, table.assign(clip=open_clips(table["path"].tolist())), given)
+            once(lambda: finish(run, config))
     return Recognizer.load(out)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['render', 'report']
 
-# %% ../../nbs/viz/report.ipynb #890e224d
+# %% ../../nbs/viz/report.ipynb #750d5807
 import base64
 import io
 import warnings
@@ -19,12 +19,15 @@ import pandas as pd
 from ..errors import InputError, counted, listing, log, progress
 from ..features import Features
 from ..inference.detector import Detector, join
+from ..inference.held_out import already_seen
 from ..io.dataset import find_inputs, is_video
 from ..io.feature_files import Source
-from ..io.files import Paths, write_text
-from ..io.labels.table import LabelOptions, match_names, name_key
+from ..io.files import Paths
+from ..io.labels.table import LabelOptions
+from ..io.names import match_names, name_key
+from ..io.outputs import claim, write_output
 from ..metrics.diagnosis import class_table, recall_by_length, verdicts
-from ..metrics.protocols import choose_split, load_truth
+from ..metrics.protocols import choose_split, load_truth, truth_of
 from .curves import plot_classes, plot_lengths, plot_verdicts
 from .gradcam import plot_detection_cam
 from .style import Picture
@@ -93,32 +96,32 @@ def render(truth: pd.DataFrame, found: pd.DataFrame, threshold: float, **parts: 
     environment.filters |= {"embed": _embed, "percent": lambda value: "–" if pd.isna(value) else f"{value:.1f}%"}
     return environment.from_string(_PAGE).render(parts, threshold=threshold, n_found=len(short))
 
-# %% ../../nbs/viz/report.ipynb #ffd39378
+# %% ../../nbs/viz/report.ipynb #ca61bd91
 def _choose(
     run: Path, sources: dict[str, Source], labels: str | Path | None, split: str | None, options: LabelOptions | None
 ) -> tuple[pd.DataFrame, str, list[str]]:
     own, preset = load_truth(run)
     given = load_truth(labels, options, preset)[0] if labels else own
-    trained = set(match_names(own.videos("train"), sources).values())
     names = match_names(given.videos(), sources)
     if not names and labels:
         raise InputError(f"{labels} names {listing(given.videos())}, but the inputs are {listing(sources)}.")
-    unseen = [video for video, name in names.items() if name not in trained]
-    if not unseen and not split and (new := [name for name in sources if name not in trained]):
+    has_held_out = given.videos("test") or given.videos("val")
+    chosen, videos = choose_split(given, split) if split or has_held_out else ("held-out", given.videos())
+    present = {names[video]: sources[names[video]] for video in videos if video in names}
+    seen = set() if chosen in ("train", "all") else already_seen(run, present, chosen.replace("held-out", "test"))
+    if not (kept := [name for name in present if name not in seen]):
+        others = {name: source for name, source in sources.items() if name not in names.values()}
+        if split or not (new := sorted(set(others) - already_seen(run, others))):
+            raise InputError(f"The inputs have no {chosen} video that the run did not train on. See --split.")
         return given.segments[:0], "unlabelled", new
-    chosen, videos = choose_split(given, split) if split or given.table["split"].any() else ("held-out", unseen)
-    present = [names[video] for video in videos if video in (names if split else unseen)]
-    if not present:
-        raise InputError(f"The inputs have no {chosen} video that the run did not train on. See --split.")
-    if len(present) < len(videos):
-        log.warning(
-            f"{len(videos) - len(present):,} {chosen} videos were trained on or are not in the inputs: left out."
-        )
+    if len(kept) < len(videos):
+        log.warning(f"{len(videos) - len(kept):,} {chosen} videos were trained on or are not in the inputs: left out.")
     spelled = {name_key(name): name for name in own.segments["label"].unique()}
-    truth = given.segments.assign(video=given.segments["video"].map(names))
-    return truth.assign(label=[spelled.get(name_key(name), name) for name in truth["label"]]), chosen, present
+    truth = truth_of(given, names)
+    truth = truth.assign(video=truth["video"].map(names))
+    return truth.assign(label=[spelled.get(name_key(name), name) for name in truth["label"]]), chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #44b228e3
+# %% ../../nbs/viz/report.ipynb #a1c73375
 def report(
     run: str | Path,
     inputs: Paths,
@@ -128,10 +131,12 @@ def report(
     split: str | None = None,
     options: LabelOptions | None = None,
     most_videos: int = 30,  # To draw timelines for. All are scored
+    overwrite: bool = False,
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{out} must end in .html.")
+    claim([Path(out)], overwrite)
     detector, sources = Detector.load(run), find_inputs(inputs)
     truth, split, names = _choose(Path(run), sources, labels, split, options)
     tables, timelines, drawn, failures = {}, dict[str, Picture](), dict[str, Features](), []
@@ -156,8 +161,9 @@ def report(
     cams = [plot_detection_cam(detector, sources[row.video].path, row, drawn[row.video]) for row in surest.itertuples()]
     notes = [f"Left out: {failure}" for failure in failures]
     notes += [f"Timelines are drawn for the first {most_videos} videos."] * (len(tables) > most_videos)
+    notes += ["These include videos that the run trained on, so the scores flatter it."] * (split in ("train", "all"))
     parts = {"run": Path(run).resolve().name, "split": split, "n_videos": len(tables), "notes": notes}
     truth = truth[truth["video"].isin(list(tables))]
-    write_text(out, render(truth, found, detector.threshold, timelines=timelines, cams=cams, **parts))
+    write_output(out, render(truth, found, detector.threshold, timelines=timelines, cams=cams, **parts), overwrite)
     log.info(f"Wrote {out}.")
     return failures
