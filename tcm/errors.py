@@ -53,12 +53,14 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     hidden = not log.isEnabledFor(logging.INFO) or os.environ.get("RANK", "0") != "0"
     return tqdm(items, title, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30, **options)
 
-# %% ../nbs/io/errors.ipynb #b62ba8f8
+# %% ../nbs/io/errors.ipynb #81aa7fca
 LIMITS = {
     "classes": 10_000,
     "rows": 20_000_000,
     "bytes in a table": 2_000_000_000,
     "steps": 50_000_000,
+    "model steps": 10_000_000,
+    "anchors in a window": 250_000,
     "channels": 100_000,
     "values in one array": 4_000_000_000,
     "pixels in a frame": 8192 * 8192,

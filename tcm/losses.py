@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Targets', 'make_targets', 'masked_mean', 'balanced_cross_entropy', 'paper_terms', 'added_terms', 'DetectionLoss']
 
-# %% ../nbs/05_losses.ipynb #3ae22c0a
+# %% ../nbs/05_losses.ipynb #15dde282
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,14 +74,16 @@ def paper_terms(output: Output, targets: Targets, mask: Tensor) -> dict[str, Ten
         "end": balanced_cross_entropy(output.end, targets.end, mask),
     }
 
-# %% ../nbs/05_losses.ipynb #69208eae
-def added_terms(output: Output, targets: Targets, mask: Tensor) -> dict[str, Tensor]:
+# %% ../nbs/05_losses.ipynb #b30e7594
+def added_terms(output: Output, targets: Targets, mask: Tensor, class_weights: Tensor) -> dict[str, Tensor]:
     "The losses of the outputs that the paper does not have."
     cross_entropy = functional.binary_cross_entropy_with_logits
     real = output.anchor_mask[..., None]
     quality = ((targets.class_overlap - 0.3) / 0.6).clamp(0, 1) * real
-    anchors = cross_entropy(output.anchor_classes, quality, real.float(), reduction="sum")
-    steps = cross_entropy(output.step_classes, targets.step_classes, reduction="none").sum(dim=1)
+    anchors = cross_entropy(output.anchor_classes, quality, real * class_weights, reduction="sum")
+    steps = cross_entropy(output.step_classes, targets.step_classes, class_weights[:, None], reduction="none").sum(
+        dim=1
+    )
     distance = (output.shifts - targets.shifts).abs().sum(dim=-1)
     return {
         "anchor_classes": anchors / quality.sum().clamp(min=quality[..., 0].numel() / 100),
@@ -92,11 +95,13 @@ def added_terms(output: Output, targets: Targets, mask: Tensor) -> dict[str, Ten
 class DetectionLoss(nn.Module):
     "Eq. 7 plus our terms, less those named in `without`."
 
-    def __init__(self, without: tuple[str, ...] = ()):
+    def __init__(self, without: tuple[str, ...] = (), class_weights: Sequence[float] = (1.0,)):
         super().__init__()
-        self.without = without
+        self.without, self.class_weights = without, torch.tensor(class_weights)
 
     def forward(self, output: Output, segments: Tensor, mask: Tensor) -> Tensor:
         targets = make_targets(segments, output.anchors, mask.shape[1], output.step_classes.shape[1])
-        terms = paper_terms(output, targets, mask) | added_terms(output, targets, mask)
+        terms = paper_terms(output, targets, mask) | added_terms(
+            output, targets, mask, self.class_weights.to(mask.device)
+        )
         return torch.stack([value for name, value in terms.items() if name not in self.without]).sum()

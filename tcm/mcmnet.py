@@ -29,7 +29,7 @@ class Output(NamedTuple):
     end: Tensor  # (batch, steps): the paper's p_e
     step_classes: Tensor  # (batch, classes, steps)
 
-# %% ../nbs/04_mcmnet.ipynb #a0bce8f3
+# %% ../nbs/04_mcmnet.ipynb #ee70d749
 class MCMNet(nn.Module):
     "The multi-scale context modelling network."
 
@@ -75,6 +75,12 @@ class MCMNet(nn.Module):
         self.step_head = nn.Sequential(nn.Linear(fused_width, width), nn.ReLU(), nn.Linear(width, 2 + n_classes))
         # Most anchors hold no action. Starting from that belief keeps the first updates calm.
         nn.init.constant_(self.anchor_head.last.bias[4:], -4.0)
+
+    @torch.no_grad()
+    def lower_class_odds(self, factors: Tensor) -> None:
+        "Divide the odds that both class outputs give each class by its factor."
+        for name in ("anchor_head.last.bias", "step_head.2.bias"):
+            self.get_parameter(name)[-len(factors) :] -= factors.log()
 
     def trunk(self, features: Tensor, mask: Tensor) -> Tensor:
         "Eq. 6: `(batch, channels, steps)` to `(batch, steps, fused_width)`."

@@ -26,7 +26,7 @@ def thumos_clock(n_steps: int, duration: float | None, fps: float | None) -> Clo
     fps = fps or ((4 * n_steps + 12) / duration if duration else 30)
     return Clock(fps / 4, offset=6 / fps)
 
-# %% ../../nbs/io/presets.ipynb #8
+# %% ../../nbs/io/presets.ipynb #58f0355a
 @dataclass(frozen=True)
 class DetectionPreset:
     "How to read and train on one benchmark."
@@ -42,22 +42,28 @@ class DetectionPreset:
         return replace(options, frames=True, fps=self.frame_rate) if self.frame_rate else options
 
 
-_PAPER = {
-    "size": "paper",
+_WITHOUT_ADDITIONS = {
+    "motion": False,
+    "gain": 1.0,
     "stretch": 0,
     "dropout": 0,
     "mixing": 0,
     "balance": 0,
-    "motion": False,
-    "gain": 1.0,
+    "weigh_brief": False,
+    "weight_decay": 0,  # which makes AdamW plain Adam
+    "max_norm": None,
+    "use_anchor_classes": False,
+    "use_shifts": False,
+    "use_snapping": False,
+    "blend": 0,
     "bouts": (),
 }
-_PAPER |= {"weight_decay": 0, "stride": 1, "window": 256, "longest_anchor": 128, "bins": 16}
+_PAPER = _WITHOUT_ADDITIONS | {"size": "paper", "stride": 1, "window": 256, "longest_anchor": 128, "bins": 16}
 _DENSE = _PAPER | {"learning_rate": 3e-4, "batch_size": 24, "epochs": 10, "drops": (7,)}
 _ACTIVITYNET = _PAPER | {"learning_rate": 3e-5, "batch_size": 30, "epochs": 6, "drops": (4,), "search_exponent": True}
 _ACTIVITYNET |= {"resize": True, "window": 100, "longest_anchor": 100, "bins": 32}
 DETECTION_PRESETS = {
-    "paper": DetectionPreset({"size": "paper", "learning_rate": 3e-4}),
+    "paper": DetectionPreset(_DENSE),
     "activitynet": DetectionPreset(_ACTIVITYNET, spread_clock, "activitynet", validation_is="test"),
     "charades": DetectionPreset(_DENSE, lambda *_: Clock(24 / 8), "every-step"),
     "tsu": DetectionPreset(_DENSE, lambda *_: Clock(20 / 16), "every-step", frame_rate=20),
@@ -67,7 +73,7 @@ DETECTION_PRESETS = {
     ),
 }
 
-# %% ../../nbs/io/presets.ipynb #10
+# %% ../../nbs/io/presets.ipynb #eecaf046
 _DMT = {
     "backbone": "resnet50.a1_in1k",
     "size": 224,
@@ -77,7 +83,7 @@ _DMT = {
     "freeze_norms": False,
 }
 _DMT |= {"backbone_share": 1, "smoothing": 0, "weight_decay": 1e-4, "learning_rate": 0.01, "epochs": 50}
-_DMT |= {"flip": True, "probe": False, "dropout": 0.5}
+_DMT |= {"flip": True, "probe": False, "dropout": 0.5, "max_norm": 20.0}
 RECOGNITION_PRESETS: dict[str, dict[str, Any]] = {
     "finegym99": _DMT | {"learning_rate": 0.002, "drops": (40,)},
     "sthv1": _DMT | {"drops": (20, 40), "weight_decay": 1e-3, "dropout": 0.6},

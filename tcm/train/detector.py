@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['choose_threshold', 'train_detector']
 
-# %% ../../nbs/09c_train_detector.ipynb #2
+# %% ../../nbs/09c_train_detector.ipynb #124bf1db
 import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from ..devices import once, process, shared_map
-from ..errors import InputError, counted, listing, log, reading
+from ..errors import LIMITS, InputError, check_limit, counted, listing, log, reading
 from ..features import Framing, Scaler
 from ..inference.decode import Decoding
-from ..inference.detector import Detector, join
+from ..inference.detector import Detector, check_length, join
 from ..io.dataset import assign_splits, hold_out, is_video, match_inputs, open_features
 from ..io.feature_files import FeatureSet, Source
 from ..io.files import Paths, atomic, read_config
@@ -30,8 +30,19 @@ from ..io.runs import check_free, is_finished
 from ..losses import DetectionLoss
 from ..mcmnet import PAPER_SIZE, MCMNet
 from ..metrics.segments import f1_curve, segment_ap
+from ..norm_location import anchor_grid
 from .defaults import default_settings, sample_stretches
-from .loop import Schedule, arguments_of, arguments_with_defaults, begin, check_settings, finish, fit, select
+from tcm.train.loop import (
+    Schedule,
+    Share,
+    arguments_of,
+    arguments_with_defaults,
+    begin,
+    check_settings,
+    finish,
+    fit,
+    select,
+)
 from .windows import Augmentation, WindowBatches
 
 # %% ../../nbs/09c_train_detector.ipynb #3d386d52
@@ -102,12 +113,62 @@ def _calibrate(detector: Detector, features: FeatureSet, labels: Labels, search_
     )
     log.info(f"Chose a threshold of {detector.threshold:g} on {len(videos)} {split} videos.")
 
-# %% ../../nbs/09c_train_detector.ipynb #0319f14c
-_SETTINGS = arguments_of(MCMNet, Schedule, Augmentation, Decoding)
-_SETTINGS |= {"size": str, "resize": bool, "motion": bool, "search_exponent": bool, "gain": PositiveFloat}
-_SETTINGS |= {"step": PositiveFloat, "stride": PositiveFloat, "window": PositiveInt, "updates_per_epoch": PositiveInt}
+# %% ../../nbs/09c_train_detector.ipynb #b250fc3f
+def _between(least: float, most: float, kind: type = int) -> Any:
+    return Annotated[kind, Field(ge=least, le=most)]
 
 
+_SIZE = _between(1, 4096)
+_SETTINGS = arguments_of(MCMNet, Schedule, Augmentation, Decoding) | {
+    "size": str,
+    **dict.fromkeys(["resize", "motion", "search_exponent", "weigh_brief"], bool),
+    **dict.fromkeys(["step", "stride", "sigma"], PositiveFloat),
+    **dict.fromkeys(["exponent", "blend"], Share),
+    **dict.fromkeys(["width", "fused_width"], _between(4, 4096)),
+    **dict.fromkeys(["longest_anchor", "anchor_density"], _SIZE | None),
+    **dict.fromkeys(["heads", "expansion"], _between(1, 64)),
+    **dict.fromkeys(["high_factor", "low_factor"], _between(1, 64, float)),
+    "window": _between(4, 4096),
+    "depth": _between(0, 64),
+    "ie_pairs": _between(0, 16),
+    "bins": _between(1, 256),
+    "context": _between(0, 8, float),
+    "head_widths": tuple[_SIZE, _SIZE],  # type: ignore[valid-type]
+    "gain": _between(1e-4, 100, float),
+    "updates_per_epoch": _between(1, 10_000_000),
+    "bouts": tuple[tuple[Share, PositiveFloat], ...],
+    "touching": tuple[NonNegativeInt, ...] | None,
+}
+
+# %% ../../nbs/09c_train_detector.ipynb #853550a3
+def _check_step(given: dict[str, Any], features: FeatureSet) -> None:
+    spans = {
+        "step": (max(features.durations().values()), "seconds"),
+        "stride": (max(features.lengths.values()), "steps"),
+    }
+    for name, (span, unit) in spans.items():
+        if name in given and not 1 <= span / given[name] <= LIMITS["model steps"]:
+            raise InputError(
+                f"The setting {name} cannot be {given[name]:g}. The longest video has {span:g} {unit}, "
+                f"which must make from 1 to {LIMITS['model steps']:,} model steps."
+            )
+
+
+def _check_parts(detector: Detector, features: FeatureSet) -> None:
+    decoding, framing = detector.decoding, detector.framing
+    if not decoding.has_classes:
+        raise InputError(
+            "With use_anchor_classes and use_step_classes both off, nothing would learn the classes. Turn one on. "
+            "For proposals with no class, use tcm detect --proposals."
+        )
+    if len(decoding.bouts) not in (0, len(detector.classes)):
+        raise InputError(f"The setting bouts needs a pair for each of {listing(detector.classes)}, or () for none.")
+    anchors = anchor_grid(framing.window, *detector.model.anchor_head.first.grid[:2])
+    check_limit("With this window, longest_anchor and anchor_density, the model", "anchors in a window", len(anchors))
+    for name, seconds in features.durations().items():
+        check_length(name, seconds, framing)
+
+# %% ../../nbs/09c_train_detector.ipynb #bebacd5a
 def _build(
     features: FeatureSet, labels: Labels, given: dict[str, Any]
 ) -> tuple[Detector, dict[str, Any], dict[str, Any]]:
@@ -116,6 +177,7 @@ def _build(
     classes = sorted(segments["label"].unique())
     if untrained := sorted(set(labels.segments["label"]) - set(classes)):
         log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
+    _check_step(given, features)
     settings = default_settings(features, segments, videos, given)
     samples = [values for _, _, values in sample_stretches(features, videos)]
     scaler = Scaler.fit(samples, settings["motion"], settings["gain"])
@@ -126,7 +188,9 @@ def _build(
     torch.manual_seed(settings["seed"])
     with reading("The settings", "a model"):
         model, decoding = MCMNet(**arguments), Decoding(**select(settings, Decoding))
+    model.lower_class_odds(torch.tensor(settings["class_weights"]))
     framing = Framing(scaler, settings["window"], None if settings.get("resize") else settings["step"])
+    _check_parts(detector := Detector(model, classes, framing, decoding), features)
     rates = listing(sorted({f"{clock.rate:.4g}" for clock in features.clocks.values()}), 3)
     time = "each video resized to one window" if framing.step is None else f"steps of {framing.step:.3g} s, in windows"
     log.info(
@@ -140,9 +204,9 @@ def _build(
         )
         + "Length: {epochs} epochs of {updates_per_epoch} updates, {batch_size} windows each.".format(**settings)
     )
-    return Detector(model, classes, framing, decoding), arguments, settings
+    return detector, arguments, settings
 
-
+# %% ../../nbs/09c_train_detector.ipynb #2440ae05
 def _fit_run(run: Path, config: dict[str, Any], features: FeatureSet, labels: Labels, given: dict[str, Any]) -> None:
     detector, arguments, settings = _build(features, labels, given)
     schedule, augmentation = Schedule(**select(settings, Schedule)), Augmentation(**select(settings, Augmentation))
@@ -158,7 +222,7 @@ def _fit_run(run: Path, config: dict[str, Any], features: FeatureSet, labels: La
         "augmentation": asdict(augmentation),
         "decoding": asdict(detector.decoding),
     }
-    config["columns"] = features.columns
+    config |= {"columns": features.columns, "class_weights": settings["class_weights"]}
     config |= {"scaler": asdict(framing.scaler), "durations": labels.durations, "frame_rates": labels.frame_rates}
     once(lambda: begin(run, config, labels.table[COLUMNS]))
     once(lambda: _copy_extractor(features, config["extractor"], run))
@@ -174,7 +238,8 @@ def _fit_run(run: Path, config: dict[str, Any], features: FeatureSet, labels: La
             else {}
         )
 
-    fit(detector.model, batches, DetectionLoss(unused), schedule, run, n_inputs=2, validate=validate)
+    loss = DetectionLoss(unused, settings["class_weights"])
+    fit(detector.model, batches, loss, schedule, run, n_inputs=2, validate=validate)
     _calibrate(detector, features, labels, settings.get("search_exponent", False))
     config |= {"threshold": detector.threshold, "decoding": asdict(detector.decoding)}
 

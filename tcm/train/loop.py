@@ -7,7 +7,7 @@ __all__ = ['Validate', 'Share', 'Batches', 'Schedule', 'make_optimizer', 'Autoca
            'average', 'Synchronise', 'save_checkpoint', 'save_progress', 'load_checkpoint', 'Epochs', 'fit', 'begin',
            'finish', 'arguments_of', 'select', 'arguments_with_defaults', 'check_settings']
 
-# %% ../../nbs/08_loop.ipynb #2
+# %% ../../nbs/08_loop.ipynb #c73bae88
 import inspect
 import math
 import warnings
@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, TypeAdapter, ValidationError
 from torch import Tensor, distributed, nn
 
 from ..devices import autocast, best_device, once, process
@@ -53,19 +53,20 @@ class Batches(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         return self.batch(index, np.random.default_rng([self.seed, self.epoch, self.rank, index]))
 
-# %% ../../nbs/08_loop.ipynb #d625115e
+# %% ../../nbs/08_loop.ipynb #d09a66c5
 @dataclass(frozen=True)
 class Schedule:
     "How long to train, and how."
 
-    epochs: PositiveInt
+    epochs: Annotated[int, Field(ge=1, le=1_000_000)]
     learning_rate: PositiveFloat
-    batch_size: PositiveInt
+    batch_size: Annotated[int, Field(ge=1, le=16_384)]
     weight_decay: NonNegativeFloat = 0.05
-    drops: int | tuple[int, ...] | Literal["every"] | None = None  # Epochs at which it drops; None for a cosine
+    # Epochs at which the rate drops; None for a cosine
+    drops: NonNegativeInt | tuple[NonNegativeInt, ...] | Literal["every"] | None = None
     optimizer: Literal["adamw", "sgd"] = "adamw"  # SGD has a momentum of 0.9
-    max_norm: PositiveFloat = 1.0  # Of the gradient
-    seed: NonNegativeInt = 0
+    max_norm: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = 1.0  # Of the gradient; None for no limit
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0  # torch takes no more bits
 
     def rate(self, done: float) -> float:
         "The learning rate when this share of training is `done`."
@@ -158,7 +159,7 @@ class Synchronise(Callback):
     def after_train(self) -> None:
         average(buffer for buffer in self.model.buffers() if buffer.is_floating_point())
 
-# %% ../../nbs/08_loop.ipynb #8190749b
+# %% ../../nbs/08_loop.ipynb #06b740c5
 def save_checkpoint(
     run: Path, model: nn.Module, optimizer: torch.optim.Optimizer, history: list[dict[str, float]]
 ) -> None:
@@ -190,8 +191,9 @@ def load_checkpoint(run: Path, model: nn.Module, optimizer: torch.optim.Optimize
     for index, state in parts.items():
         parameter = parameters[int(index)]
         # Files hold plain row order, but a fused optimiser needs its state laid out as the parameter is.
+        # Even a step count is copied: a view would keep the file mapped, and Windows cannot replace a mapped file.
         optimizer.state[parameter] = {
-            name: torch.empty_like(parameter).copy_(tensor) if tensor.ndim else tensor.to(parameter.device)
+            name: torch.empty_like(parameter).copy_(tensor) if tensor.ndim else tensor.to(parameter.device, copy=True)
             for name, tensor in state.items()
         }
     return history
@@ -226,7 +228,7 @@ class Epochs(Callback):
             once(lambda: save_checkpoint(folder, self.model, self.opt.opt, self.history))
         raise CancelValidException  # `score` has done it
 
-# %% ../../nbs/08_loop.ipynb #7ba164b9
+# %% ../../nbs/08_loop.ipynb #7122bf97
 def fit(
     model: nn.Module,
     batches: Batches,
@@ -247,7 +249,8 @@ def fit(
     loaders.n_inp, loaders._device = n_inputs, device
     shares = np.array([group["share"] for group in optimizer.param_groups])
     with progress(None, "Training", total=schedule.epochs * len(batches), initial=len(history) * len(batches)) as bar:
-        callbacks = [TrainEvalCallback(), BnFreeze(), Autocast(), Synchronise(), ClipGradient(schedule.max_norm)]
+        callbacks = [TrainEvalCallback(), BnFreeze(), Autocast(), Synchronise()]
+        callbacks += [ClipGradient(schedule.max_norm)] if schedule.max_norm else []
         callbacks += [ParamScheduler({"lr": lambda done: shares * schedule.rate(done)})]
         callbacks += [Epochs(batches, history, run, validate, bar), Accumulate(accumulate)]
         learner = Learner(loaders, model, loss_func=loss, cbs=callbacks, default_cbs=False)
@@ -273,7 +276,7 @@ def finish(run: Path, config: dict[str, Any]) -> None:
     write_config(run, config | {"finished": True})
     (run / "resume.safetensors").unlink(missing_ok=True)
 
-# %% ../../nbs/08_loop.ipynb #218734e4
+# %% ../../nbs/08_loop.ipynb #c2c0efbb
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -304,7 +307,7 @@ def check_settings(settings: Mapping[str, Any], types: Mapping[str, Any]) -> dic
     checked = {}
     for name, value in settings.items():
         try:
-            checked[name] = TypeAdapter(types[name]).validate_python(value)
+            checked[name] = TypeAdapter(types[name], config=ConfigDict(allow_inf_nan=False)).validate_python(value)
         except ValidationError as error:
             raise InputError(f"The setting {name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
     return checked
