@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 
 import h5py
@@ -11,7 +10,6 @@ import pytest
 from helpers import encode, numbered
 
 from tcm.errors import LIMITS, InputError
-from tcm.inference.detector import Detector
 from tcm.io.labels.read import read_labels
 from tcm.io.video import measure
 
@@ -67,14 +65,22 @@ def test_rows_and_duration(tmp_path, monkeypatch):
         read_labels(tmp_path / "labels.csv")
 
 
+# The kernel's own high-water mark counts torch's memory, which Python's tracing does not see.
+MEASURED = """
+import pathlib, re, sys
+import numpy as np
+from tcm.inference.detector import Detector
+detector, values = Detector.load(sys.argv[1]), np.tile(np.load(sys.argv[2]), (600, 1))
+for part in (values[: len(values) // 10], values):
+    found = detector.detect(part)
+    print(len(found), 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak of resident memory")
 def test_ten_hours_need_no_more_working_memory_than_one(run, generated):
-    detector, minute, peaks, counts = Detector.load(run), np.load(generated / "features/test00.npy"), [], []
-    for hours in (1, 10):
-        values = np.tile(minute, (60 * hours, 1))
-        tracemalloc.start()
-        found = detector.detect(values)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        counts.append(len(found))
-    assert peaks[1] < peaks[0] + 400 * counts[1] < values.nbytes / 2
-    assert counts[1] == pytest.approx(10 * counts[0], rel=0.02)
+    command = [sys.executable, "-c", MEASURED, run, generated / "features/test00.npy"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found_in_one, peak_for_one, found_in_ten, peak_for_ten = map(int, printed.split())
+    assert peak_for_ten - peak_for_one < 20e6  # keeping every stretch's scores would take about 90 MB
+    assert found_in_ten == pytest.approx(10 * found_in_one, rel=0.02)
