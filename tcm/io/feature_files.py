@@ -277,7 +277,7 @@ class _Shelf:
         kept = self.arrays[name]
         return Source(kept).read().values if isinstance(kept, Path) else kept
 
-# %% ../../nbs/io/feature_files.ipynb #a8f4eee1
+# %% ../../nbs/io/feature_files.ipynb #f0544aee
 class FeatureSet(Mapping[str, Features]):
     "Maps the names of videos to their `Features`."
 
@@ -372,6 +372,14 @@ class FeatureSet(Mapping[str, Features]):
         return {
             name: self.sidecars[name].get("duration") or self.clocks[name].seconds(self.lengths[name]) for name in self
         }
+
+    def common_clock(self) -> Clock | None:
+        "The clock that all the videos share, if any. Where a table's own rows begin says nothing of other files."
+        clocks = set()
+        for name, clock in self.clocks.items():
+            header = self.headers[name]
+            clocks.add(Clock(float(f"{clock.rate:.4g}")) if header.clock or header.first_step else clock)
+        return clocks.pop() if len(clocks) == 1 else None
 
     def notes(self) -> list[Problem]:
         "What was assumed or left out in reading."
