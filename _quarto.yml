@@ -42,18 +42,21 @@ website:
           - 03_norm_location.ipynb
           - 04_mcmnet.ipynb
           - 05_losses.ipynb
-          - 06_dmt.ipynb
-          - 07_dmtnet.ipynb
-          - 08_loop.ipynb
-          - 09a_windows.ipynb
-          - 09b_defaults.ipynb
-          - 09c_train_detector.ipynb
-          - 10a_clip_batches.ipynb
-          - 10b_train_recognizer.ipynb
-          - 11_flops.ipynb
+          - 06_map.ipynb
+          - 07_decoding.ipynb
+          - 08_dmt.ipynb
+          - 09_dmtnet.ipynb
+          - 10_windows.ipynb
+          - 11_loop.ipynb
+          - 12_train_detector.ipynb
+          - 13_clip_batches.ipynb
+          - 14_train_recognizer.ipynb
+          - 15_flops.ipynb
+      - section: Our recipe
+        contents: recipe/*.ipynb
       - section: Results
         contents:
-          - 12_results.ipynb
+          - 16_results.ipynb
           - guides/departures.ipynb
           - benchmarks/accuracy.ipynb
           - benchmarks/speed.ipynb
@@ -63,7 +66,9 @@ website:
           - cli.ipynb
           - guides/settings.ipynb
           - demo.ipynb
-          - experiments.ipynb
+          - bench/experiments.ipynb
+          - section: Core
+            contents: core/*.ipynb
           - section: Inputs and outputs
             contents: io/*.ipynb
           - section: Label formats

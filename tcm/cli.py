@@ -23,7 +23,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .errors import InputError, counted, listing, log
+from .core.errors import InputError, counted, listing, log
 
 # %% ../nbs/cli.ipynb #f63dba1c
 app = typer.Typer(

@@ -9,10 +9,10 @@ __all__ = ['demo']
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, log
+from .core.errors import InputError, log
+from .core.files import atomic
 from .generated import render_action_clips, render_videos
 from .io.detections import write_detections
-from .io.files import atomic
 from .metrics.protocols import evaluate
 from .train.detector import train_detector
 from .train.recognizer import train_recognizer

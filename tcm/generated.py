@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .io.files import write_table
+from .core.files import write_table
 from .io.video import write_video
 
 # %% ../nbs/io/generated.ipynb #129f1442

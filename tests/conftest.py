@@ -7,7 +7,7 @@ from helpers import SMALL_DETECTOR
 from hypothesis import settings
 
 from tcm.cli import main
-from tcm.errors import log
+from tcm.core.errors import log
 from tcm.generated import generate_features, render_motion_clips
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions

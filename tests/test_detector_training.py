@@ -13,7 +13,7 @@ from helpers import FIXTURES, QUICK, SMALL_DETECTOR, sets
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tcm.errors import InputError
+from tcm.core.errors import InputError
 from tcm.features import Clock, Features, Framing, Scaler
 from tcm.generated import ACTIONS
 from tcm.inference.detector import Detector, score_stretch

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import QUICK
 
-from tcm.errors import InputError
+from tcm.core.errors import InputError
 from tcm.inference.detector import Detector
 from tcm.io.feature_files import FeatureSet
 

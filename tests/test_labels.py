@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from helpers import rows
 
-from tcm.errors import InputError
+from tcm.core.errors import InputError
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import COLUMNS, LabelOptions
 from tcm.io.labels.validation import check_fit

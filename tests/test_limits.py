@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import encode, numbered
 
-from tcm.errors import LIMITS, InputError
+from tcm.core.errors import LIMITS, InputError
 from tcm.io.labels.read import read_labels
 from tcm.io.video import measure
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from helpers import FIXTURES, QUICK, encode, numbered, stop
 
-from tcm.io.files import find_files
-from tcm.io.runs import claimed
+from tcm.core.files import find_files
+from tcm.core.run import claimed
 
 DETECTOR, RECOGNIZER, VIDEO = FIXTURES / "detector-v1", FIXTURES / "recognizer-v1", FIXTURES / "scene.mp4"
 FEATURES = FIXTURES / "features-v1"

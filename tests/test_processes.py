@@ -6,14 +6,14 @@ import pandas as pd
 import pytest
 from helpers import FIXTURES, SMALL_DETECTOR, sets, torchrun
 
+from tcm.core.run import digest, load_tensors
 from tcm.generated import render_videos
-from tcm.io.runs import digest, load_tensors
 
 # Runs commands, and records which files this process wrote and the weights that it ended with.
 WATCHER = """
 import json, os, pathlib, sys
 from tcm.cli import main
-from tcm.io.runs import digest
+from tcm.core.run import digest
 from tcm.train.loop import Synchronise
 seen, replace = {"wrote": []}, pathlib.Path.replace
 pathlib.Path.replace = lambda self, target: (seen["wrote"].append(target.name), replace(self, target))

@@ -13,15 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tcm import devices
+from tcm.core.errors import InputError
+from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
-from tcm.errors import InputError
 from tcm.flops import run_gflops
 from tcm.inference import fused
 from tcm.inference.export import export
 from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
-from tcm.io.runs import save_tensors
 from tcm.train.recognizer import TINY, Tuning, freeze, train_recognizer
 from tcm.viz.clips import plot_clip_cam
 

@@ -12,13 +12,14 @@ from helpers import ROOT
 
 MODELS = ["mrca", "ie", "norm_location", "mcmnet", "losses", "dmt", "dmtnet"]
 LAYERS = [
-    ["errors", "devices", "features", *MODELS],
+    ["core", "features", *MODELS],
     ["io", "generated"],
     ["metrics"],
+    ["recipe"],
     ["inference"],
     ["viz", "flops"],
     ["train"],
-    ["results", "experiments", "demo"],
+    ["results", "bench", "demo"],
     ["cli"],
 ]
 

@@ -10,7 +10,7 @@ from helpers import encode, number_of, numbered
 from PIL import Image
 from torch import nn
 
-from tcm.errors import InputError
+from tcm.core.errors import InputError
 from tcm.inference.extractor import Extractor
 from tcm.inference.views import Clip, View
 from tcm.io import video

@@ -12,8 +12,8 @@ from helpers import FIXTURES, QUICK, SMALL_DETECTOR, encode
 from safetensors.torch import save_file
 from torch import nn
 
+from tcm.core.errors import InputError
 from tcm.dmtnet import DMTNet
-from tcm.errors import InputError
 from tcm.generated import render_videos
 from tcm.inference.detector import Detector
 from tcm.inference.extractor import Extractor

@@ -13,14 +13,14 @@ from typing import Any
 
 import pandas as pd
 
-from ..errors import InputError, counted, listing, log, progress, reading
+from ..core.errors import InputError, counted, listing, log, progress, reading
+from ..core.files import Paths, unguard
+from ..core.outputs import claim, run_files
 from .detector import Detector, join
 from ..io.dataset import find_inputs
 from ..io.detections import detection_paths, frame_scores_path, write_detections, write_frame_scores
 from ..io.feature_files import fixed_rate
-from ..io.files import Paths, unguard
 from ..io.names import match_names
-from ..io.outputs import claim, run_files
 from ..io.sheets import read_text
 
 # %% ../../nbs/inference/detect.ipynb #45222236

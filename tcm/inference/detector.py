@@ -15,8 +15,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..devices import best_device
-from ..errors import LIMITS, InputError, log, reading
+from ..core.devices import best_device
+from ..core.errors import LIMITS, InputError, log, reading
+from ..core.files import Paths, read_config
+from ..core.problems import Problem, settle
+from ..core.run import load_weights
 from ..features import Clock, Features, Framing, Scaler, count_steps
 from tcm.inference.decode import (
     Decoding,
@@ -33,9 +36,6 @@ from tcm.inference.decode import (
 from ..io.dataset import clock_rule, find_inputs, is_video
 from ..io.feature_files import FeatureSet, Source, as_matrix, check_columns
 from ..io.feature_tables import Selection
-from ..io.files import Paths, read_config
-from ..io.problems import Problem, settle
-from ..io.runs import load_weights
 from ..mcmnet import MCMNet, Output
 from ..norm_location import anchor_grid
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, log
+from ..core.errors import InputError, log
+from ..core.files import read_config
+from ..core.outputs import claim, output
 from .detector import Detector
 from .recognizer import Recognizer
-from ..io.files import read_config
-from ..io.outputs import claim, output
 from ..mcmnet import Output
 
 # %% ../../nbs/inference/export.ipynb #588e12b7

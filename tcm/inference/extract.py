@@ -13,11 +13,9 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..devices import once, shared_map
-from ..errors import InputError, listing, progress
-from .extractor import Extractor
-from ..io.feature_files import Source
-from tcm.io.files import (
+from ..core.devices import once, shared_map
+from ..core.errors import InputError, listing, progress
+from tcm.core.files import (
     FORMAT_VERSION,
     Paths,
     as_paths,
@@ -29,7 +27,9 @@ from tcm.io.files import (
     json_text,
     read_config,
 )
-from ..io.outputs import check_replaceable, claim, output, write_output
+from ..core.outputs import check_replaceable, claim, output, write_output
+from .extractor import Extractor
+from ..io.feature_files import Source
 from ..io.video import VIDEO_SUFFIXES, was_misread
 
 # %% ../../nbs/inference/extract.ipynb #c8183951

@@ -24,13 +24,13 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..devices import autocast, best_device
+from ..core.devices import autocast, best_device
+from ..core.errors import InputError, reading
+from ..core.files import read_config, write_config
+from ..core.run import digest, load_weights, save_tensors, seen_by
 from ..dmtnet import fold_norms, normalise, rebuild
-from ..errors import InputError, reading
 from ..features import Clock, Features
 from .fused import fuse
-from ..io.files import read_config, write_config
-from ..io.runs import digest, load_weights, save_tensors, seen_by
 from ..io.video import EXTRACTION_RATE, Sampler
 
 # %% ../../nbs/inference/extractor.ipynb #5

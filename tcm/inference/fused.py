@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_linear_bn_eval
 
-from ..devices import has_bfloat16
+from ..core.devices import has_bfloat16
 from ..dmt import DMT
 from ..dmtnet import fold_norms
 

@@ -12,16 +12,16 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from ..errors import InputError, listing, log, progress
+from ..core.errors import InputError, listing, log, progress
+from ..core.files import Paths, checksum
+from ..core.run import recorded_videos, seen_by
 from .detector import Detector, join
 from ..io.clips import read_clips
 from ..io.dataset import find_inputs, fingerprint
 from ..io.feature_files import Source
-from ..io.files import Paths, checksum
 from ..io.labels.table import LabelOptions, Labels
 from ..io.names import match_names
 from ..io.presets import choose, detection_preset
-from ..io.runs import recorded_videos, seen_by
 from ..metrics.clips import accuracies
 from ..metrics.frames import Rule
 from ..metrics.protocols import SEGMENT_PROTOCOLS, choose_split, load_truth, score_detections, score_frames

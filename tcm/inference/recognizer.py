@@ -16,17 +16,17 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..devices import autocast, best_device
+from ..core.devices import autocast, best_device
+from ..core.errors import InputError, counted, listing, log, progress, reading
+from ..core.files import Paths, as_paths, checksum, read_config, table_text
+from ..core.outputs import claim, run_files, write_output
+from ..core.run import load_weights, seen_by
 from ..dmtnet import normalise, rebuild
-from ..errors import InputError, counted, listing, log, progress, reading
 from .fused import fuse
 from .views import Clip, View, fixed_views, parse_views
 from ..io.clips import clip_names, find_clips, read_clips
-from ..io.files import Paths, as_paths, checksum, read_config, table_text
 from ..io.labels.table import LabelOptions
 from ..io.names import name_key
-from ..io.outputs import claim, run_files, write_output
-from ..io.runs import load_weights, seen_by
 from ..metrics.clips import accuracies
 
 # %% ../../nbs/inference/recognizer.ipynb #91b0b58c

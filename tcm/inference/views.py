@@ -17,7 +17,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import InputError
+from ..core.errors import InputError
 from ..io.video import frames_at, survey
 
 # %% ../../nbs/inference/views.ipynb #fdc335d1

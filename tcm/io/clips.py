@@ -15,13 +15,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..errors import InputError, check_limit, listing, log
-from .files import Paths, as_paths, is_stored, walk
+from ..core.errors import InputError, check_limit, listing, log
+from ..core.files import Paths, as_paths, is_stored, walk
+from ..core.problems import Problem, settle
 from .labels.columns import count_roles, find_roles, missing_role
 from .labels.raters import choose_rater
 from .labels.table import LabelOptions, Labels
 from .names import name_key, video_name
-from .problems import Problem, settle
 from .sheets import Sheet, names, read_sheets, read_text
 from .splits import SPLITS, held_out, leaked_copies
 from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES

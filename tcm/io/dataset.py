@@ -14,7 +14,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, listing, progress
+from ..core.errors import InputError, listing, progress
+from ..core.files import Paths, as_paths, checksum, find_files, table_text
+from ..core.outputs import claim, write_output
+from ..core.problems import Problem, noting
 from ..features import Clock
 from tcm.io.feature_files import (
     FEATURE_SUFFIXES,
@@ -26,14 +29,11 @@ from tcm.io.feature_files import (
     fixed_rate,
 )
 from .feature_tables import Selection
-from .files import Paths, as_paths, checksum, find_files, table_text
 from .labels.read import read_labels
 from .labels.table import LabelOptions, Labels
 from .labels.validation import check_fit
 from .names import match_names
-from .outputs import claim, write_output
 from .presets import detection_preset
-from .problems import Problem, noting
 from .splits import held_out, leaked_copies
 from .video import EXTRACTION_RATE, VIDEO_SUFFIXES, survey
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, listing, reading
-from .files import by_stem, find_files, json_text, table_text, unguard
+from ..core.errors import InputError, listing, reading
+from ..core.files import by_stem, find_files, json_text, table_text, unguard
+from ..core.outputs import write_output
+from ..core.problems import settle
 from .labels.columns import count_roles, find_roles
-from .outputs import write_output
-from .problems import settle
 from .sheets import names, read_sheets, read_text
 from .times import parse_times
 

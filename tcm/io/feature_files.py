@@ -25,11 +25,11 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, check_limit, listing, reading
+from ..core.errors import InputError, check_limit, listing, reading
+from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
+from ..core.problems import Problem
 from ..features import Clock, Features
 from .feature_tables import Selection, Stored, holds_labels, read_feature_table
-from .files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
-from .problems import Problem
 from .sheets import read_text
 
 # %% ../../nbs/io/feature_files.ipynb #5

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..errors import LIMITS, InputError, check_limit, listing
+from ..core.errors import LIMITS, InputError, check_limit, listing
 from ..features import Clock
 from .labels.columns import count_roles, role_of
 from .labels.events import status_column

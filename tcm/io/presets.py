@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from ..errors import InputError, listing
+from ..core.errors import InputError, listing
 from ..features import Clock
 from .labels.table import LabelOptions
 

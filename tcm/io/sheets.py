@@ -21,9 +21,9 @@ from zipfile import ZipFile
 
 import pandas as pd
 
-from ..errors import InputError, check_limit, reading
-from .files import unguard
-from .problems import Problem
+from ..core.errors import InputError, check_limit, reading
+from ..core.files import unguard
+from ..core.problems import Problem
 from .times import as_number
 
 # %% ../../nbs/io/sheets.ipynb #5dbe3cac

@@ -11,7 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from .problems import Problem
+from ..core.problems import Problem
 
 # %% ../../nbs/io/splits.ipynb #f7ae70d9
 SPLITS = dict.fromkeys(["train", "training", "trn"], "train") | dict.fromkeys(["test", "testing", "tst"], "test")

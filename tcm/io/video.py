@@ -27,8 +27,8 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 
-from ..errors import InputError, check_limit, log, reading
-from .files import atomic
+from ..core.errors import InputError, check_limit, log, reading
+from ..core.files import atomic
 
 # %% ../../nbs/io/video.ipynb #c6be8eb8
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".ts", ".mts", ".m2ts")

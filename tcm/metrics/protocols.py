@@ -15,10 +15,10 @@ from typing import Any, cast, get_args
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, counted, listing, log
+from ..core.errors import InputError, counted, listing, log
+from ..core.files import find_files, is_stored, read_config
 from ..io.detections import FrameScores, read_detections, score_columns
 from ..io.feature_files import FEATURE_SUFFIXES
-from ..io.files import find_files, is_stored, read_config
 from ..io.labels.read import read_labels
 from ..io.labels.table import COLUMNS, LabelOptions, Labels
 from ..io.names import match_names, name_key

@@ -16,16 +16,16 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from ..errors import InputError, counted, listing, log, progress
+from ..core.errors import InputError, counted, listing, log, progress
+from ..core.files import Paths
+from ..core.outputs import claim, write_output
 from ..features import Features
 from ..inference.detector import Detector, join
 from ..inference.held_out import already_seen
 from ..io.dataset import find_inputs, is_video
 from ..io.feature_files import Source
-from ..io.files import Paths
 from ..io.labels.table import LabelOptions
 from ..io.names import match_names, name_key
-from ..io.outputs import claim, write_output
 from ..metrics.diagnosis import class_table, recall_by_length, verdicts
 from ..metrics.protocols import choose_split, load_truth, truth_of
 from .curves import plot_classes, plot_lengths, plot_verdicts

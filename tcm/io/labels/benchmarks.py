@@ -12,9 +12,9 @@ from typing import Any
 
 import pandas as pd
 
-from ...errors import InputError, reading
+from ...core.errors import InputError, reading
+from ...core.problems import Problem
 from .table import LabelOptions, Labels, Row
-from ..problems import Problem
 from ..sheets import Sheet
 from ..splits import SPLITS
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, listing, reading
+from ...core.errors import InputError, listing, reading
+from ...core.problems import Problem, noting
 from .columns import BLANKS, find_roles, read_seconds, role_of
 from .events import event_kinds, pair_events
 from .table import Context, DurationOf, Labels, Row
 from ..names import name_key, video_name
-from ..problems import Problem, noting
 from ..sheets import Sheet, header_key, names
 from ..times import as_number
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, listing
+from ...core.errors import InputError, listing
+from ...core.problems import Problem
 from .table import Context
 from ..names import FILE_SUFFIX, match_names
-from ..problems import Problem
 from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
 from ..times import COULD_BE_THOUSANDS, in_seconds, parse_times, split_unit

@@ -17,9 +17,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, check_limit, listing, reading
+from ...core.errors import InputError, check_limit, listing, reading
+from ...core.problems import Problem, noting
 from .table import LabelOptions, Labels, Row
-from ..problems import Problem, noting
 
 # %% ../../../nbs/io/labels/elan.ipynb #cc813fac
 Span = tuple[float, float]

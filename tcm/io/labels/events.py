@@ -12,8 +12,8 @@ from typing import Any
 
 import pandas as pd
 
+from ...core.problems import Problem
 from ..names import name_key
-from ..problems import Problem
 from ..sheets import Sheet, header_key
 
 # %% ../../../nbs/io/labels/events.ipynb #0eb28b15

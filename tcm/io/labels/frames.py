@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError, check_limit, listing
+from ...core.errors import InputError, check_limit, listing
+from ...core.problems import Problem
 from .columns import BLANKS, describe_rows, frame_rate, read_seconds, role_of
 from .table import Context, LabelOptions, Labels
-from ..problems import Problem
 from ..sheets import Sheet, header_key, read_text
 from ..splits import SPLITS
 

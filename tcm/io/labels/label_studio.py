@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ...errors import InputError, reading
+from ...core.errors import InputError, reading
+from ...core.problems import Problem, noting
 from .table import LabelOptions, Labels, Row
 from ..names import FILE_SUFFIX
-from ..problems import Problem, noting
 
 # %% ../../../nbs/io/labels/label_studio.ipynb #201fc8f7
 def as_tasks(items: list[dict[str, Any]]) -> list[dict[str, Any]] | None:

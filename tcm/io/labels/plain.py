@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from ...core.problems import Problem
 from tcm.io.labels.columns import (
     BLANKS,
     candidates,
@@ -24,7 +25,6 @@ from tcm.io.labels.columns import (
 from .events import event_kinds, pair_events, status_column
 from .frames import flag_columns, join_frames, read_flags, spacing
 from .table import Context, Labels
-from ..problems import Problem
 from ..sheets import Sheet, header_key
 from ..times import split_unit
 

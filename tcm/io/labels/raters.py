@@ -12,9 +12,9 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ...errors import listing
+from ...core.errors import listing
+from ...core.problems import Problem
 from .table import Labels
-from ..problems import Problem
 from ..sheets import header_key
 
 # %% ../../../nbs/io/labels/raters.ipynb #5b00e8d8

@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, reading
-from ..files import find_files
+from ...core.errors import InputError, reading
+from ...core.files import find_files
+from ...core.problems import Problem, noting
 from .benchmarks import is_charades, is_thumos, read_charades, read_database, read_thumos
 from .boris import is_boris, read_boris, read_project
 from .columns import count_roles
@@ -25,7 +26,6 @@ from .plain import json_sheet, read_table
 from .table import Context, DurationOf, LabelOptions, Labels, join_labels
 from .validation import validate
 from .via import is_via_csv, read_via, read_via_csv
-from ..problems import Problem, noting
 from ..sheets import OTHER_WORKBOOKS, WORKBOOK_SUFFIXES, Sheet, read_sheets, read_text, text_sheets
 from ..times import parse_times
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...errors import InputError
-from ..problems import Problem, settle
+from ...core.errors import InputError
+from ...core.problems import Problem, settle
 
 # %% ../../../nbs/io/labels/table.ipynb #5a2dfb40
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from ...errors import check_limit, listing
+from ...core.errors import check_limit, listing
+from ...core.problems import Problem
 from .raters import choose_rater, note_subjects
 from .table import COLUMNS, LabelOptions, Labels
 from ..names import match_names, name_key, video_name
-from ..problems import Problem
 from ..splits import SPLITS
 
 # %% ../../../nbs/io/labels/validation.ipynb #bb79db33

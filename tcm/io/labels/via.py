@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError, listing, reading
+from ...core.errors import InputError, listing, reading
+from ...core.problems import Problem, noting
 from .table import LabelOptions, Labels, Row
-from ..problems import Problem, noting
 from ..sheets import text_sheets
 from ..times import as_number
 
