@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Split', 'Epochs', 'Seed',
-           'Resume', 'Settings', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps', 'Frames', 'PointLength',
-           'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings', 'describe_scores',
+           'Resume', 'Settings', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps', 'Frames', 'Unit',
+           'PointLength', 'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings', 'describe_scores',
            'describe_check', 'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command',
            'extract_command', 'report_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
 
@@ -25,7 +25,7 @@ from typer import Argument, Option
 
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #f63dba1c
+# %% ../nbs/cli.ipynb #bb1d65fe
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -59,6 +59,7 @@ Root = Annotated[Path | None, Option("--videos", help="The folder that holds a l
 Encoding = Annotated[str | None, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")]
 Fps = Annotated[float | None, Option(help="The frame rate, for labels that count frames.")]
 Frames = Annotated[bool, Option("--frames", help="The labels count frames, though their file does not say so.")]
+Unit = Annotated[str | None, Option(help="Of times whose headers name none: milliseconds, minutes, frames and so on.")]
 PointLength = Annotated[float | None, Option(help="Seconds to give an event that has no length; 1 by default.")]
 ClassFrom = Annotated[str | None, Option(help="ELAN: take the class from the 'tier' or the 'value'.")]
 Tiers = Annotated[
@@ -158,12 +159,13 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines.append(f"Left out of the mean, with no truth here: {listing(result['classes_without_truth'], 200)}")
     return "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #9026ebda
+# %% ../nbs/cli.ipynb #c26ad1a7
 def describe_check(result: dict[str, Any]) -> str:
     "A result of `check`, for a person. Problems that stop training come last, where they are seen."
     length = f" ({result['seconds'] / 60:,.1f} minutes)" if result["seconds"] else ""
     splits = {name: count for name, count in result["splits"].items() if name != "none"}
-    lines = [f"{result['videos']:,} videos{length}, {result['segments']:,} segments, {result['classes']:,} classes"]
+    lines = [f"{counted(result['videos'], 'video')}{length}, {counted(result['segments'], 'segment')}, "]
+    lines[0] += counted(result["classes"], "class")
     lines += [f"{result['unlabelled_videos']:,} of the videos are unlabelled"] * bool(result["unlabelled_videos"])
     lines += [
         "Splits: "
@@ -172,11 +174,12 @@ def describe_check(result: dict[str, Any]) -> str:
             or "none, so training will hold out about a fifth"
         )
     ]
-    lines += ["", "segments  shortest    median   longest  class"]
+    lines += [f"Columns: {text}" for text in result["columns"][:5]]
+    lines += ["", "segments   shortest     median    longest  class"]
     for name, row in result["by_class"].items():
         lines.append(
             f"{row['segments']:8,}"
-            + "".join(f"{row[key]:8.2f} s" for key in ("shortest", "median", "longest"))
+            + "".join(f" {row[key]:8.2f} s" for key in ("shortest", "median", "longest"))
             + f"  {name}"
         )
     lines += ["", f"Problems: {len(result['problems']) or 'none'}"]
@@ -185,7 +188,7 @@ def describe_check(result: dict[str, Any]) -> str:
         lines + [f"  {'MUST FIX ' * item['fatal']}{item['where']}: {item['message']}" for item in problems]
     )
 
-# %% ../nbs/cli.ipynb #009f31b2
+# %% ../nbs/cli.ipynb #1d0b0d2c
 @app.command("demo", epilog="Example: tcm demo --out tcm-demo")
 def demo_command(out: Annotated[Path | None, Option(help="A new folder for what it makes.")] = None) -> None:
     "Run everything on generated videos, with no download."
@@ -208,6 +211,7 @@ def check_command(
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
+    unit: Unit = None,
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
@@ -223,7 +227,7 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #c9d5a0c2
+# %% ../nbs/cli.ipynb #0f72a3da
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
 def train_command(
     inputs: Inputs,
@@ -243,6 +247,7 @@ def train_command(
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
+    unit: Unit = None,
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
@@ -287,7 +292,7 @@ def detect_command(
     threshold = 0 if everything else threshold
     _fail(detect_files(run, inputs, out, rate, threshold, frame_scores, proposals, class_scores, time_axis, overwrite))
 
-# %% ../nbs/cli.ipynb #d83dcbba
+# %% ../nbs/cli.ipynb #0d5285b0
 @app.command("evaluate", epilog="Example: tcm evaluate run videos/")
 def evaluate_command(
     truth: Annotated[Path, Argument(help="A run folder, or labels.")],
@@ -304,6 +309,7 @@ def evaluate_command(
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
+    unit: Unit = None,
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,
@@ -326,7 +332,7 @@ def evaluate_command(
         result = evaluate(truth, results, split, tious, protocol, preset, options)
     print(json.dumps(result) if as_json else describe_scores(result))
 
-# %% ../nbs/cli.ipynb #fa6451f4
+# %% ../nbs/cli.ipynb #eecbda27
 @app.command("extract", epilog="Example: tcm extract videos/ --out features")
 def extract_command(
     videos: Videos,
@@ -355,6 +361,7 @@ def report_command(
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
+    unit: Unit = None,
     point_length: PointLength = None,
     class_from: ClassFrom = None,
     tiers: Tiers = None,

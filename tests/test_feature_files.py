@@ -151,6 +151,11 @@ def test_whole_numbers_with_no_unit_must_agree_with_the_run(tmp_path, detector, 
     timed(values, 5, timestamp=1000).to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(InputError, match="time_ms"):
         detector.detect(tmp_path)
+    with pytest.raises(InputError, match="time_ms"):
+        FeatureSet.open(tmp_path)
+    dated = timed(values, 5, timestamp=1000)
+    dated.assign(timestamp=dated["timestamp"].astype(int) + 1_700_000_000_000).to_csv(tmp_path / "a.csv", index=False)
+    assert FeatureSet.open(tmp_path).durations() == {"a": pytest.approx(60)}
 
 
 def test_the_answer_is_no_feature(tcm, tmp_path):

@@ -31,7 +31,7 @@ PER_FRAME = {
     "pen-phase.txt": lines("Frame\tPhase", "{n}\t{name}"),
     "pen-tool.txt": "Frame\tdig\n0\t0\n4\t1\n8\t1\n12\t0",
     "pen_annotations.csv": lines(
-        "scorer,nose_x,in_zone,speed,Low_prob_detections_0.1,dig", "{n},1{n}.5,{off},0.{n}5,{off},{on}"
+        "scorer,tail_end_x,in_zone,tail_end_y,Low_prob_detections_0.1,dig", "{n},1{n}.5,{off},0.{n}5,{off},{on}"
     ),
     "pen_gt.csv": lines("dig;rest", "{on};0").replace("1;0", "1;").replace("0;0", ";") + "\n;1",
     "all.csv": lines("video,frame,dig", "pen,{n},{on}"),

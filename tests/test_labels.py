@@ -44,6 +44,9 @@ SAME = {
     "a column of on and off": CLEAN.replace("end,split", "duration,split,light")
     .replace("75,train", "62.5,train,on")
     .replace("2.25,test", "1.25,test,off"),
+    "a unit on one column": "video,label,start (ms),end,split\nclip1,café,12500,75000,train\nclip2,walk,1000,2250,test",
+    "telling words": CLEAN.replace("video,label,start,end", "Video Session,Behaviour observed,Time in,Time out"),
+    "an invisible space": CLEAN.replace("walk", "walk\u200b"),
     "one rater for each video": "rater," + CLEAN.replace("clip1", "r1,clip1").replace("clip2", "r2,clip2"),
     "two files joined": CLEAN.replace("clip2", "video,label,start,end,split\nclip2"),
 }
@@ -122,6 +125,14 @@ REFUSED = {
     "video,label,start_min,start_sec,end_min,end_sec\na,x,1,30,1,45\n": "both start_min and start_sec",
     "video,time,label,status\na,1,x,START\na,2,x,STOP\na,3,x,START\n": "row 4: this START of x has no STOP",
     "video,time,label,status\na,1,x,START\na,2,x,STOP\na,3,x,STRAT\n": "row 4: it says neither",
+    "video,label,start_ms,duration\na,x,1200,50\n": "other's with --unit",
+    "video,label,start,end,duration\na,x,1000,3000,2\n": "milliseconds",
+    "video,label,label 2,start,end\na,x,y,1,3\n": "label_2 is a second label",
+    "video,label,time,over\na,x,1,5\na,x,10,12\n": "--column end=over",
+    "video,label,time,key\na,x,1,down\na,x,10,up\n": "--column status=key",
+    "video,label,start,end\na,#REF!,1,3\n": "a spreadsheet's error",
+    "video,label,start,end\na,x,0:01:120,0:09:00\n": "not clearly a time",
+    "session,label,start,end\nmorning,x,1,3\nevening,x,1,3\n": "--column video=session",
     "video,rater,label,start,end\na,r1,x,0,1\na,r2,y,5,6\n": "several raters .r1, r2.*--rater",
 }
 
@@ -156,6 +167,22 @@ def test_columns_by_name_and_the_file_as_the_video(read):
     assert "file's own name" in labels.problems[0].message and rows(labels) == [["pen", "dig", 2, 6, ""]]
     with pytest.raises(InputError, match="--column video=trial"):
         read("trial,label,start,end\n7,dig,2,6\n7,dig,8,9\n", known=["7", "8"]).settle()
+
+
+def test_options_that_the_refusals_suggest(read):
+    dig = [["a", "x", 1, 10, ""]]
+    assert rows(read("video,label,time,key\na,x,1,down\na,x,10,up\n", columns={"status": "key"})) == dig
+    assert rows(read("video,label,start,end\na,x,1000,10000\n", unit="milliseconds")) == dig
+    assert "--unit" in read("video,label,start,end\na,x,25,250\n", fps=25).problems[0].message
+    observer = "video,Time_Relative_sf,Duration_sf,Behavior,Event_Type\na,1,9,x,State start\na,20,0,y,State point\n"
+    assert rows(read(observer)) == [*dig, ["a", "y", 19.5, 20.5, ""]]
+
+
+def test_files_that_are_named_for_their_split(read, tmp_path):
+    header, *lines = (line.rpartition(",") for line in CLEAN.splitlines())
+    for text, _, split in lines:
+        read(f"{header[0]}\n{text}", f"study_{split}.csv")
+    assert sorted(rows(read_labels(tmp_path))) == EXPECTED
 
 
 def test_json_rows(read):

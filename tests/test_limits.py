@@ -62,7 +62,7 @@ def test_rows_and_duration(tmp_path, monkeypatch):
     monkeypatch.setitem(LIMITS, "rows", 5)
     (tmp_path / "labels.csv").write_text("video,label,start,end\n" + "a,x,0,1\n" * 9)
     with pytest.raises(InputError, match="rows, and the limit is 5"):
-        read_labels(tmp_path / "labels.csv")
+        read_labels(tmp_path / "labels.csv").settle()
 
 
 # The kernel's own high-water mark counts torch's memory, which Python's tracing does not see.

@@ -193,7 +193,7 @@ def assign_splits(
         present = listing(f"{len(labels.videos(name))} in {name}" for name in sorted(labels.table["split"].unique()))
         raise InputError(f"No training video has both a file and a labelled action. The videos are: {present}.")
 
-# %% ../../nbs/io/dataset.ipynb #80e2185f
+# %% ../../nbs/io/dataset.ipynb #ca79eacf
 def _check_inputs(sources: dict[str, Source], labels: Labels, rate: float | None, *more: Any) -> dict[str, float]:
     "The durations of the inputs that can be read."
     durations, fingerprints = {}, {}
@@ -224,6 +224,7 @@ def _summary(labels: Labels, durations: Mapping[str, float]) -> dict[str, Any]:
         "classes": len(lengths),
         "seconds": sum(durations.values()) if durations else None,
         "splits": {split or "none": len(labels.videos(split)) for split in sorted(labels.table["split"].unique())},
+        "columns": list(dict.fromkeys(labels.columns)),
         "by_class": lengths.round(3).to_dict("index"),
         "problems": [problem._asdict() for problem in dict.fromkeys(labels.problems)],
     }

@@ -225,7 +225,7 @@ def check_columns(source: Source, own: list[str], expected: list[str], owner: ob
     if ours != theirs:
         raise InputError(f"{source} has its columns in another order than {owner}: {listing(expected)}. Reorder them.")
 
-# %% ../../nbs/io/feature_files.ipynb #2486f95b
+# %% ../../nbs/io/feature_files.ipynb #c7790a7d
 ClockOf = Callable[[str, int], Clock | None]  # From a video's name and its number of steps
 
 
@@ -245,6 +245,8 @@ def _choose_clock(
             f"{source}: its time column gives {stored.clock.rate:.4g} steps a second, and not {stated:.4g}. If it is "
             "right, leave out --rate. If it is not in seconds, head it time_ms or frame."
         )
+    if stored.clock and stored.unit_in_doubt and not stated and stored.clock.rate < 0.2:
+        raise InputError(f"{source}: its time column may not be in seconds. Head it time_ms, or time_s if it is.")
     if stored.clock:
         return replace(stored.clock, offset=sidecar.get("offset", stored.clock.offset))
     if not (clock := Clock(sidecar["rate"], sidecar.get("offset", 0)) if sidecar else usual):

@@ -39,7 +39,7 @@ def holds_labels(path: Path) -> bool:
             return set(roles) <= {"label", "time"} and len(roles) == 2 or status_column(sheet) is not None
     return False
 
-# %% ../../nbs/io/feature_tables.ipynb #b52f7d42
+# %% ../../nbs/io/feature_tables.ipynb #82ce89bd
 def _header_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
     "The delimiter, and the rows down to the last header."
     delimiter, count = next((mark for mark in "\t;" if mark in lines[-1]), ","), 0
@@ -71,7 +71,11 @@ def _read_cells(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
     if delimiter != "," and re.search(r"\d,\d", body) and (found := re.search(r"\d+\.\d{3}\b", body)):
         raise InputError(f"{path} has decimal commas, and also {found[0]}. Save it without thousands separators.")
     table = pd.read_csv(
-        io.StringIO(body.replace(",", ".") if delimiter != "," else body), sep=delimiter, header=None, low_memory=False
+        io.StringIO(body.replace(",", ".") if delimiter != "," else body),
+        sep=delimiter,
+        header=None,
+        low_memory=False,
+        na_values=["-"],
     )
     table.index += len(headers) + 1
     headers = [row for row in headers if any(row[1:]) or table.shape[1] == 1]
@@ -81,7 +85,7 @@ def _read_cells(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
         table, names = table.iloc[:, :-1], names[:-1]
     return table, names
 
-# %% ../../nbs/io/feature_tables.ipynb #ce62c376
+# %% ../../nbs/io/feature_tables.ipynb #9905b04c
 _VAGUE = re.compile(
     r"|unnamed_0|scorer|coords|t|(.+_)?(index|idx|counter|count|step|sample|row|frames?|time|timestamp)(_.+)?"
 )
@@ -108,7 +112,7 @@ def _counter_unit(header: list[str], cells: pd.Series) -> str | None:
 
 def _is_text(cells: pd.Series) -> bool:
     "Notes or names, with no number among them."
-    return pd.api.types.is_string_dtype(cells) and bool(cells.dropna().str.match(r"[^\W\d]").all())
+    return pd.api.types.is_string_dtype(cells) and bool(cells.dropna().str.contains(r"^[^\W\d]|:").all())
 
 
 def _is_answer(key: str, cells: pd.Series, classes: Collection[str]) -> bool:
@@ -117,7 +121,7 @@ def _is_answer(key: str, cells: pd.Series, classes: Collection[str]) -> bool:
     named = key in classes and not key.isdigit() and bool(cells.dropna().isin([0, 1, -1]).all())
     return named or (key.startswith("probability_") and key.removeprefix("probability_") in classes)
 
-# %% ../../nbs/io/feature_tables.ipynb #e4288530
+# %% ../../nbs/io/feature_tables.ipynb #361bb688
 def _on_grid(path: Path, places: np.ndarray) -> tuple[np.ndarray, float]:
     "For each step, the position in the rising `places` of its row, or -1; and the length of a step."
     gaps = np.diff(places)
@@ -137,7 +141,9 @@ def _on_grid(path: Path, places: np.ndarray) -> tuple[np.ndarray, float]:
 def _readings(path: Path, cells: pd.Series, unit: str) -> pd.Series:
     "A counter's values, in seconds if it is a time."
     if pd.api.types.is_numeric_dtype(cells):
-        values = cells.astype(float) * SECONDS_IN.get(unit, 1)
+        # The size of a date, counted from 1970, gives its unit away.
+        since_1970 = next((scale for scale in (1e-9, 1e-6, 1e-3) if cells.min() * scale > 1e8), 1)
+        values = cells.astype(float) * SECONDS_IN.get(unit, 1 if unit else since_1970)
     elif (values := parse_times(cells.fillna("").astype(str).to_frame()).iloc[:, 0]).isna().all():
         values = (
             pd.to_datetime(cells, errors="coerce", format="ISO8601", utc=True) - pd.Timestamp(0, tz="UTC")
@@ -146,7 +152,7 @@ def _readings(path: Path, cells: pd.Series, unit: str) -> pd.Series:
         raise InputError(f"{path} row {listing(values.index[~known], 3)}: the frame or time is missing or unclear.")
     return values
 
-# %% ../../nbs/io/feature_tables.ipynb #85e7d93f
+# %% ../../nbs/io/feature_tables.ipynb #bc1a1196
 @dataclass
 class Stored:
     "A file's values, and what else it says."
@@ -154,7 +160,7 @@ class Stored:
     values: np.ndarray
     columns: list[str] = field(default_factory=list)  # The channels' names, if they have any
     clock: Clock | None = None  # From a time column
-    unit_in_doubt: bool = False  # That column has whole numbers and no unit
+    unit_in_doubt: bool = False  # That column names no unit, and its numbers are whole or far apart
     first_step: float = 0  # From a frame column
     answers: list[str] = field(default_factory=list)  # Columns of labels that were left out
     notes: list[str] = field(default_factory=list)
@@ -172,7 +178,7 @@ def _clock_column(path: Path, table: pd.DataFrame, units: dict[int, str], titles
     rises = table[0].diff()[1:] if 0 in units and pd.api.types.is_numeric_dtype(table[0]) else pd.Series([0])
     return 0 if (rises >= 1).all() and rises.median() == 1 else None
 
-# %% ../../nbs/io/feature_tables.ipynb #1aa466e9
+# %% ../../nbs/io/feature_tables.ipynb #3cffe794
 def _apply_clock(path: Path, stored: Stored, table: pd.DataFrame, units: dict[int, str], titles: list[str]) -> None:
     if (column := _clock_column(path, table, units, titles)) is None:
         return
@@ -186,10 +192,10 @@ def _apply_clock(path: Path, stored: Stored, table: pd.DataFrame, units: dict[in
     else:
         dated = places.min() > LIMITS["seconds of video"]
         stored.clock = Clock(float(f"{1 / step:.7g}"), 0.0 if dated else float(places.min()))
-        stored.unit_in_doubt = "_" not in titles[column] and titles[column].startswith("t") and (places % 1 == 0).all()
+        stored.unit_in_doubt = not units[column] and not dated and (step > 5 or bool((places % 1 == 0).all()))
         stored.notes += ["its times are dates, and are counted from its first row."] * bool(dated)
 
-# %% ../../nbs/io/feature_tables.ipynb #0238cd0a
+# %% ../../nbs/io/feature_tables.ipynb #d151fd63
 _VERSION_1_COUNTERS = ("", "unnamed_0", "index", "frame", "time", "time_s", "timestamp", "seconds", "step", "coords")
 
 
@@ -208,12 +214,13 @@ def read_feature_table(path: Path, selection: Selection) -> Stored:
         [header_key(" ".join(cells)) for cells in headers],
         {"background", *map(header_key, selection.classes)},
     )
-    units = {column: unit for column in table if (unit := _counter_unit(headers[column], table[column]))}
+    units = {column: unit for column in table if (unit := _counter_unit(headers[column], table[column])) is not None}
     answers = [column for column in table if _is_answer(titles[column], table[column], classes)]
     idle = [
         column
         for column in table
-        if (column and units.get(column) == "rows") or (titles[column] and _is_text(table[column]))
+        if (column and units.get(column) == "rows")
+        or (titles[column] and column not in units and _is_text(table[column]))
     ]
     left_out = list({*units, *answers, *idle})
     if selection.version_1:

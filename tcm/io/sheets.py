@@ -26,7 +26,7 @@ from ..core.files import unguard
 from ..core.problems import Problem
 from .times import as_number
 
-# %% ../../nbs/io/sheets.ipynb #5dbe3cac
+# %% ../../nbs/io/sheets.ipynb #1621d552
 _NAME_IT = ", or name its encoding: --encoding cp1252 for Excel's older CSV, --encoding utf-16 for its Unicode text"
 
 
@@ -35,7 +35,10 @@ def read_text(path: Path, encoding: str | None = None, advice: str = _NAME_IT) -
     with reading(path, "text"):
         check_limit(path, "bytes in a table", path.stat().st_size)
         try:
-            return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
+            text = path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
+            if text[:200].count("\0") > len(text[:200]) / 4:
+                raise UnicodeError  # UTF-16, read as bytes
+            return text
         except UnicodeError:
             raise InputError(
                 f"{path} is not in the {encoding or 'UTF-8'} encoding. Save it as UTF-8{advice}."

@@ -11,31 +11,42 @@ import re
 import numpy as np
 import pandas as pd
 
-# %% ../../nbs/io/times.ipynb #2653f087
+# %% ../../nbs/io/times.ipynb #642a7147
 _UNIT_WORDS = {
     "hours": "h hh hr hrs hour hours",
     "minutes": "m mm min mins minute minutes",
     "seconds": "s ss sec secs second seconds",
     "milliseconds": "ms msec msecs millis millisecond milliseconds",
-    "frames": "frame frames",
+    "microseconds": "us μs usec microseconds",
+    "nanoseconds": "ns nsec nanoseconds",
+    "frames": "frame frames fr frm",
 }
 _UNITS = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
 _FILLERS = {"in", "sss", "fff", "mmm", "000"}
 _NUMBERING = {"idx", "index", "number", "num", "no", "nr", "id", "n", "count"}
-SECONDS_IN = {"hours": 3600.0, "minutes": 60.0, "milliseconds": 0.001}
+SECONDS_IN = {
+    "hours": 3600.0,
+    "minutes": 60.0,
+    "seconds": 1.0,
+    "milliseconds": 1e-3,
+    "microseconds": 1e-6,
+    "nanoseconds": 1e-9,
+}
 
 
 def split_unit(key: str) -> tuple[str, str]:
-    "A header without its unit, and the unit, such as `frames` or `minutes:seconds`. A unit alone means a `time`."
+    "A header without its unit, and the unit, such as `minutes:seconds`, if any. A unit alone means a `time`."
     words = re.sub(r"^frame_(?=time)", "", key).split("_")
     found = [unit for unit in _UNIT_WORDS if any(_UNITS.get(word) == unit for word in words)]
-    unit = "frames" if "frames" in found else ":".join(found).removesuffix(":milliseconds") or "seconds"
+    unit = "frames" if "frames" in found else ":".join(found).removesuffix(":milliseconds")
     spare = _FILLERS | _NUMBERING if unit == "frames" else _FILLERS
     meaning = "_".join(word for word in words if word not in _UNITS and word not in spare)
     # On their own, these are likelier a height, a saturation or a minimum.
-    return meaning or ("time" if found and key not in ("h", "hr", "m", "mm", "s", "ss", "min") else key), unit
+    return meaning or (
+        "time" if found and key not in ("h", "hr", "m", "mm", "s", "ss", "min", "us", "fr") else key
+    ), unit
 
-# %% ../../nbs/io/times.ipynb #ecc7d0ae
+# %% ../../nbs/io/times.ipynb #10dfb708
 _TIME = re.compile(r"(-?)(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?|[.,]\d+)(?: ?s| ?sec)?")
 COULD_BE_THOUSANDS = r"[1-9]\d{0,2}[.,]\d{3}"
 
@@ -46,6 +57,8 @@ def as_number(text: str) -> float:
     if not (found := _TIME.fullmatch(text)):
         return np.nan
     sign, hours, minutes, seconds = found.groups()
+    if minutes and float(seconds.replace(",", ".")) >= 60:
+        return np.nan
     total = 3600 * int(hours or 0) + 60 * int(minutes or 0) + float(seconds.replace(",", "."))
     return -total if sign else total
 
@@ -63,12 +76,13 @@ def parse_times(cells: pd.DataFrame, delimiter: str = "", whole: bool = False) -
         values[doubtful & ~marks.isin(decimal)] = np.nan
     return pd.DataFrame(values.where(np.isfinite(values)).to_numpy().reshape(cells.shape), cells.index, cells.columns)
 
-# %% ../../nbs/io/times.ipynb #5c9b6443
+# %% ../../nbs/io/times.ipynb #568fd066
 def in_seconds(numbers: pd.Series, texts: pd.Series, unit: str) -> pd.Series:
     "The `numbers` that `parse_times` made of `texts`, converted from `unit`. Frames are left to the caller."
     colons = texts.str.count(":")
     if unit == "hours:minutes":
         return numbers.where(colons != 1, 60 * numbers).where((colons > 0) | (numbers == 0))
-    if ":" in unit:
-        return numbers.mask(texts.str.fullmatch(r"\d+[.,][0-5]\d"))
+    if ":" in unit:  # a third field under `min:sec` counts frames, unless it is the 00 that Excel adds
+        frames = (colons == 2) & (unit == "minutes:seconds") & ~texts.str.endswith(":00")
+        return numbers.mask(frames | texts.str.fullmatch(r"\d+[.,][0-5]\d"))
     return numbers.where(colons > 0, numbers * SECONDS_IN.get(unit, 1))

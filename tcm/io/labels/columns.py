@@ -4,9 +4,11 @@
 
 # %% auto #0
 __all__ = ['HEADERS', 'BLANKS', 'role_of', 'candidates', 'count_roles', 'named_column', 'find_roles', 'missing_role',
-           'describe_rows', 'frame_rate', 'read_seconds']
+           'describe_rows', 'frame_rate', 'time_units', 'read_seconds']
 
-# %% ../../../nbs/io/labels/columns.ipynb #c6988f75
+# %% ../../../nbs/io/labels/columns.ipynb #afb9b72e
+import re
+import shlex
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -16,13 +18,13 @@ import pandas as pd
 
 from ...core.errors import InputError, listing
 from ...core.problems import Problem
-from .table import Context
+from .table import Context, LabelOptions
 from ..names import FILE_SUFFIX, match_names
 from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
 from ..times import COULD_BE_THOUSANDS, in_seconds, parse_times, split_unit
 
-# %% ../../../nbs/io/labels/columns.ipynb #3b909e5f
+# %% ../../../nbs/io/labels/columns.ipynb #c46fce71
 HEADERS = {
     "video": [
         "video",
@@ -33,7 +35,7 @@ HEADERS = {
     "label": [
         "label",
         "class action behavior behaviour activity class_name action_name label_name behavior_name behaviour_name "
-        "action_label class_label activity_label event_label action_class",
+        "activity_name action_label class_label activity_label event_label action_class",
         "event event_name category labels annotation gesture phase",
         "type event_type action_type verb noun tag code state step name value word gloss",
         "class_id label_id action_id activity_id",
@@ -49,18 +51,23 @@ HEADERS = {
         "end_time time_end t_end end_t end_timestamp timestamp_end stop stop_time time_stop t_stop stop_timestamp "
         "ending_time segment_end action_end event_end",
         "offset offset_time",
-        "finish finish_time to until last t1",
+        "finish finish_time time_finished time_out to until last t1",
     ],
     "duration": ["duration", "dur length"],
     "time": ["time timestamp", "t time_relative_sf"],
     "split": ["split", "subset set partition"],
-    "rater": ["rater annotator coder observer scorer labeler labeller", "rater_id annotator_id coder_id observer_id"],
+    "rater": [
+        "rater annotator coder observer scorer labeler labeller",
+        "rater_id annotator_id coder_id observer_id scored_by coded_by rated_by annotated_by labelled_by labeled_by",
+    ],
     "subject": ["subject subject_id", "animal animal_id individual actor participant participant_id"],
     "fps": ["fps frame_rate"],
+    "status": [],
+    "unit": ["unit units time_unit"],
     "score": ["score", "confidence probability"],
 }
 
-# %% ../../../nbs/io/labels/columns.ipynb #0b9d5f3d
+# %% ../../../nbs/io/labels/columns.ipynb #83f23bfd
 _RANKS = {
     name.replace("_", ""): (role, rank)
     for role, groups in HEADERS.items()
@@ -68,18 +75,33 @@ _RANKS = {
     for name in group.split()
 }
 
+_TELLING = {
+    "start": "start|begin|onset",
+    "end": "end|stop",
+    "duration": "duration|length",
+    "video": "video",
+    "label": "label|behaviou?r|activity|action",
+}
+_OF_SOMETHING_ELSE = (
+    "(video|media|clip|total|observation)_(start|end|duration|length|time|fps)|comment|date|categor|index"
+)
+
 
 @lru_cache(10_000)
-def role_of(key: str) -> tuple[str, int]:
-    "A header's role, or an empty one, and how uncertain that is. Seconds are preferred to frames."
+def role_of(key: str, loose: bool = False) -> tuple[str, int]:
+    "A header's role, or an empty one, and how uncertain that is. A `loose` one may rest on a telling word."
     meaning, unit = split_unit(key)
     role, rank = _RANKS.get(meaning.replace("_", "")) or _RANKS.get(key.replace("_", ""), ("", 0))
-    return role, rank + 10 * (unit == "frames")
+    if loose and not role and not re.search(_OF_SOMETHING_ELSE, meaning):
+        told = (name for name, words in _TELLING.items() if re.search(f"(^|_)({words})(_|$)", meaning))
+        role = next(told, "")
+        rank = 2 if role == "label" else 5  # for a label that is as telling as `event`
+    return role, rank + 10 * (unit == "frames")  # seconds are preferred
 
 
 def candidates(keys: list[str], role: str, skip: Collection[int] = ()) -> list[int]:
     "The positions of the likeliest headers for `role`."
-    ranks = {n: role_of(key)[1] for n, key in enumerate(keys) if role_of(key)[0] == role and n not in skip}
+    ranks = {n: role_of(key, True)[1] for n, key in enumerate(keys) if role_of(key, True)[0] == role and n not in skip}
     return [position for position, rank in ranks.items() if rank == min(ranks.values())]
 
 
@@ -88,7 +110,7 @@ def count_roles(keys: list[str], chosen: Mapping[str, str]) -> int:
     named = {role for role, name in chosen.items() if header_key(name) in keys}
     return len(({role_of(key)[0] for key in keys} | named) - {""})
 
-# %% ../../../nbs/io/labels/columns.ipynb #e4759ff7
+# %% ../../../nbs/io/labels/columns.ipynb #38b9a3e6
 def named_column(sheet: Sheet, name: str) -> int:
     "The position of the column that the user calls `name`."
     if name in sheet.header or header_key(name) in sheet.keys:
@@ -113,6 +135,9 @@ def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = 
     roles = {role: named_column(sheet, name) for role, name in chosen.items() if name}
     for role in (role for role in HEADERS if role not in chosen):
         found = candidates(sheet.keys, role, {*skip, *roles.values()})
+        again = [key for n in found for key in sheet.keys if re.fullmatch(rf"{sheet.keys[n]}_?\d", key)]
+        if again and role in ("label", "start") and (sheet.cells[again] != "").any(axis=None):
+            raise InputError(f"{sheet.name}: {again[0]} is a second {role}. Give each action a row, or see --column.")
         if role == "split":
             found = [n for n in found if sheet.keys[n] == "split" or sheet.column(n).str.casefold().isin(SPLITS).any()]
         if role == "rater":  # DeepLabCut and SimBA count frames under `scorer`
@@ -136,44 +161,47 @@ def missing_role(sheet: Sheet, role: str) -> InputError:
     fix = f"Name one with --column {role.split()[0]}=NAME."
     return InputError(f"{sheet.name} has no {role} column. {found} {listing(sheet.header, 30)}. {fix}")
 
-# %% ../../../nbs/io/labels/columns.ipynb #510310ca
+# %% ../../../nbs/io/labels/columns.ipynb #2d4cbfa0
 _ENDINGS = ("labels", "label", "annotations", "annotation", "events", "gt", "phase", "tool", "timestamp")
 
 
+def _names_videos(sheet: Sheet, position: int, known: Collection[str]) -> bool:
+    values, key = [text for text in sheet.column(position)[:1000].unique() if text], sheet.keys[position]
+    if any(map(FILE_SUFFIX.search, values)) or (key in ("observation", "session") and len(values) > 1):
+        return True
+    if not parse_times(pd.DataFrame([values], dtype=str)).notna().all(axis=None):
+        return bool(match_names(values, known))
+    # Times, flags and counters would match videos that are named by number.
+    counts = bool(role_of(key)[0]) or set(values) <= {"0", "1"} or len(values) == len(sheet.cells)
+    return not counts and len(match_names(values, known)) == len(values)
+
+
 def _own_video(sheet: Sheet, path: Path, known: Collection[str]) -> str:
-    for position in range(len(sheet.header)):
-        values = [text for text in sheet.column(position)[:200].unique() if text]
-        # Counters and flags match videos that are named by number, so numbers must name at least two, and no others.
-        numeric = bool(parse_times(pd.DataFrame([values], dtype=str)).notna().all(axis=None))
-        if numeric and (
-            role_of(sheet.keys[position])[0] or set(values) <= {"0", "1"} or len(values) == len(sheet.cells)
-        ):
-            continue
-        matched = len(match_names(values, known))
-        if any(map(FILE_SUFFIX.search, values)) or matched > (len(values) - 1 if numeric else 0):
-            column = sheet.header[position]
-            raise InputError(f"{sheet.name}: {column} seems to name the videos. If so, pass --column video={column}.")
-    stem = path.stem
-    short = next(
-        (stem[: -len(end) - 1] for end in _ENDINGS for mark in "_-. " if stem.lower().endswith(mark + end)), stem
-    )
-    choices = [name for name in (sheet.title, stem, short) if name]
-    return next((name for name in choices if match_names([name], known)), sheet.title or short)
+    short = re.sub(rf"(?i)(^|[-_. ])({'|'.join(_ENDINGS)})$", "", path.stem)
+    choices = [name for name in (sheet.title, path.stem, short or path.absolute().parent.name) if name]
+    # `day1/labels.csv` keeps its folder, so that `day2/labels.csv` is not taken for the same video.
+    usual = sheet.title or short or f"{path.absolute().parent.name}/{path.stem}"
+    return next((name for name in choices if match_names([name], known)), usual)
 
-
-def describe_rows(sheet: Sheet, roles: Mapping[str, int], path: Path, known: Collection[str]) -> pd.DataFrame:
+# %% ../../../nbs/io/labels/columns.ipynb #4a461166
+def describe_rows(sheet: Sheet, roles: Mapping[str, int], path: Path, context: Context) -> pd.DataFrame:
     "The `where`, `video`, `label`, `split`, `rater` and `subject` of each row. Notes go to the sheet's problems."
     texts = ("video", "label", "split", "rater", "subject")
     rows = pd.DataFrame({"where": sheet.places()})
     rows = rows.assign(**{role: names(sheet.column(roles[role])) if role in roles else "" for role in texts})
     if "video" not in roles:
-        rows["video"] = _own_video(sheet, path, known)
+        for position in range(len(sheet.header)) if "video" not in context.options.columns else []:
+            if _names_videos(sheet, position, context.known):
+                option = shlex.quote(f"video={sheet.header[position]}")
+                advice = f"If so, pass --column {option}, and if not, --column video="
+                raise InputError(f"{sheet.name}: {sheet.header[position]} seems to name the videos. {advice}")
+        rows["video"] = _own_video(sheet, path, context.known)
         sheet.problems.append(Problem(sheet.name, "there is no video column, so the file's own name is the video's."))
     for where in rows["where"][rows[list(texts)].isin(['"', "''", "〃", "”"]).any(axis=1)]:
         sheet.problems.append(Problem(where, "a ditto or quotation mark stands for a name. Write it out.", True))
     return rows
 
-# %% ../../../nbs/io/labels/columns.ipynb #f01055df
+# %% ../../../nbs/io/labels/columns.ipynb #13a6384a
 BLANKS = ["", "NA", "NaN", "nan", "N/A", "-", "None", "null"]
 
 
@@ -185,10 +213,25 @@ def frame_rate(sheet: Sheet, roles: Mapping[str, int], context: Context) -> floa
     return own.where(own > 0, context.options.fps or np.nan) if (own > 0).any() else float(context.options.fps or 0)
 
 
+def time_units(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], options: LabelOptions) -> dict[str, str]:
+    "The unit of each of the `wanted` roles, which is empty if nothing states one."
+    units = {role: "frames" if options.frames else split_unit(sheet.keys[roles[role]])[1] for role in wanted}
+    written = (
+        {split_unit(header_key(text))[1] for text in sheet.column(roles["unit"])} - {""} if "unit" in roles else set()
+    )
+    if len(written) > 1:
+        raise InputError(f"{sheet.name} has times in several units: {listing(sorted(written))}. Use one.")
+    stated = next((unit for unit in units.values() if unit and unit != "seconds" and ":" not in unit), "")
+    given = options.unit or next(iter(written), "")
+    if stated and not given and "duration" in units and not all(units.values()):
+        raise InputError(f"{sheet.name}: one of its start and duration is in {stated}. Give the other's with --unit.")
+    return {role: unit or given or stated for role, unit in units.items()}
+
+# %% ../../../nbs/io/labels/columns.ipynb #e10f81ed
 def read_seconds(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], context: Context) -> pd.DataFrame:
     "The `wanted` roles' columns in seconds. A cell that is no time is NaN, and goes to the sheet's problems."
     texts = pd.DataFrame({role: sheet.column(roles[role]) for role in wanted})
-    units = {role: "frames" if context.options.frames else split_unit(sheet.keys[roles[role]])[1] for role in wanted}
+    units = time_units(sheet, roles, wanted, context.options)
     times = parse_times(texts, sheet.delimiter, whole=bool({"frames", "milliseconds"} & set(units.values())))
     for role, unit in units.items():
         times[role] = in_seconds(times[role], texts[role], unit)

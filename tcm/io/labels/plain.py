@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['read_table', 'json_sheet']
 
-# %% ../../../nbs/io/labels/plain.ipynb #a433844f
+# %% ../../../nbs/io/labels/plain.ipynb #8f1399f3
+import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ...core.errors import InputError
 from ...core.problems import Problem
 from tcm.io.labels.columns import (
     BLANKS,
@@ -21,12 +24,14 @@ from tcm.io.labels.columns import (
     missing_role,
     named_column,
     read_seconds,
+    role_of,
+    time_units,
 )
 from .events import event_kinds, pair_events, status_column
-from .frames import flag_columns, join_frames, read_flags, spacing
+from .frames import FRAME_ROLES, flag_columns, join_frames, read_flags, spacing
 from .table import Context, Labels
 from ..sheets import Sheet, header_key
-from ..times import split_unit
+from ..times import parse_times, split_unit
 
 # %% ../../../nbs/io/labels/plain.ipynb #381913e0
 def _undo_hours(
@@ -55,11 +60,14 @@ def _undo_hours(
         sheet.problems.append(Problem(sheet.name, message))
     return times
 
-# %% ../../../nbs/io/labels/plain.ipynb #3732a98f
+# %% ../../../nbs/io/labels/plain.ipynb #ee37941a
 def _kinds(sheet: Sheet, rows: pd.DataFrame, status: int | None) -> pd.DataFrame | None:
     "`rows` with the `kind` of each, if they are START and STOP rows."
     if status is not None:
-        return rows.assign(kind=event_kinds(sheet.column(status)))
+        cells = sheet.column(status)
+        if (kinds := event_kinds(cells)).isna().all():  # a column that the user named, such as down and up
+            kinds = (cells == cells.iloc[rows["start"].argmin()]).map({True: "START", False: "STOP"})
+        return rows.assign(kind=kinds)
     parts = rows["label"].str.extract(r"^(.+?)[ _:-]+([A-Za-z]+)$")
     kinds = event_kinds(parts[1].fillna(""))
     kinds = kinds.where(parts[0].isin(parts[0][kinds == "START"]) & parts[0].isin(parts[0][kinds == "STOP"]))
@@ -67,8 +75,28 @@ def _kinds(sheet: Sheet, rows: pd.DataFrame, status: int | None) -> pd.DataFrame
         return rows.assign(label=parts[0].where(kinds.notna(), rows["label"]), kind=kinds.fillna("POINT"))
     return None
 
+# %% ../../../nbs/io/labels/plain.ipynb #a697285f
+def _check_points(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) -> None:
+    for position in set(range(len(sheet.header))) - set(roles.values()):
+        cells, name = sheet.column(position), sheet.header[position]
+        later = parse_times(cells.to_frame(), sheet.delimiter).iloc[:, 0] - rows["start"]
+        turns = cells.groupby([rows["video"], rows["label"]]).cumcount() % 2
+        if (later > 0).all() and later.median() < rows["start"].max() and cells.nunique() > len(cells) / 2 > 0.5:
+            role = "end"
+        elif cells.nunique() == 2 and turns.mean() == 0.5 and (cells.groupby(turns).nunique() == 1).all():
+            role = "status"
+        else:
+            continue
+        option = shlex.quote(f"{role}={name}")
+        raise InputError(
+            f"{sheet.name}: {name} may say when each action ends. If so, pass --column {option}. "
+            "If the rows are point events, pass --point-length."
+        )
 
-def _from_moments(sheet: Sheet, rows: pd.DataFrame, status: int | None, context: Context) -> pd.DataFrame:
+# %% ../../../nbs/io/labels/plain.ipynb #5482b842
+def _from_moments(
+    sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame, status: int | None, context: Context
+) -> pd.DataFrame:
     timed = rows["start"].notna()
     if (events := _kinds(sheet, rows, status)) is not None:
         unknown = events["where"][events["kind"].isna() & timed]
@@ -78,17 +106,22 @@ def _from_moments(sheet: Sheet, rows: pd.DataFrame, status: int | None, context:
         )
         return pd.concat([rows[~timed].assign(point=False), paired])
     step, even = spacing(rows)
-    if even and step < 1.001 and (len(rows) >= 10 or step < 0.21) and context.options.point_length is None:
+    if context.options.point_length is not None:
+        return rows.assign(end=rows["start"], point=True)
+    if even and step < 1.001 and (len(rows) >= 10 or step < 0.21 or sheet.keys[roles.get("time", 0)] == "frame"):
         sheet.problems.append(Problem(sheet.name, "read as a row for each frame."))
         return pd.concat([rows[~timed], join_frames(rows[timed], step)])
+    _check_points(sheet, roles, rows)
     return rows.assign(end=rows["start"], point=True)
 
-# %% ../../../nbs/io/labels/plain.ipynb #87741065
+# %% ../../../nbs/io/labels/plain.ipynb #7f9295ce
 def _class_columns(sheet: Sheet, chosen: Mapping[str, str]) -> list[int]:
     "The 0/1 columns, if the table is of that kind."
-    if chosen.get("start") or ("start" not in chosen and candidates(sheet.keys, "start")) or len(sheet.cells) < 2:
+    if chosen.get("start") or len(sheet.cells) < 2 or any(role_of(key)[0] == "start" for key in sheet.keys):
         return []
     flags, label = flag_columns(sheet), chosen.get("label")
+    if candidates(sheet.keys, "start", skip=flags):
+        return []
     if label and header_key(label) not in sheet.keys and "," in label:
         return [named_column(sheet, name.strip()) for name in label.split(",")]
     if label:
@@ -98,11 +131,15 @@ def _class_columns(sheet: Sheet, chosen: Mapping[str, str]) -> list[int]:
     named = candidates(sheet.keys, "label", skip=[n for n in flags if sheet.column(n).nunique() > 1 or len(flags) > 1])
     return [] if named else flags
 
-# %% ../../../nbs/io/labels/plain.ipynb #4d7c0dcd
+# %% ../../../nbs/io/labels/plain.ipynb #f30654da
 def _status(sheet: Sheet, chosen: Mapping[str, str]) -> int | None:
     "The START and STOP column, unless each row is a whole segment, or `stop` is just a class."
     start, end, duration = (chosen.get(role, candidates(sheet.keys, role)) for role in ("start", "end", "duration"))
+    if "status" in chosen:
+        return named_column(sheet, chosen["status"]) if chosen["status"] else None
     if end or (start and duration) or (status := status_column(sheet)) is None:
+        return None
+    if duration and not (event_kinds(sheet.column(status)) == "STOP").any():  # as The Observer can export
         return None
     only_label = "label" not in chosen and not candidates(sheet.keys, "label", skip=[status])
     return None if only_label and event_kinds(sheet.column(status)).isna().any() else status
@@ -119,36 +156,72 @@ def _time_roles(sheet: Sheet, roles: dict[str, int], paired: bool) -> list[str]:
         raise missing_role(sheet, "end or duration")
     return [first, *second]
 
-# %% ../../../nbs/io/labels/plain.ipynb #3a0817a3
+# %% ../../../nbs/io/labels/plain.ipynb #67dcd035
+def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, context: Context) -> None:
+    "Say so where times that name no unit may well not be seconds."
+    if any(time_units(sheet, roles, list(times), context.options).values()) or not (times > 0).any(axis=None):
+        return
+    whole = (
+        bool((times.fillna(0) % 1 == 0).all(axis=None))
+        and not sheet.column(roles[times.columns[0]]).str.contains(":").any()
+    )
+    if whole and (context.options.fps or times.max(axis=None) > 20_000):
+        sheet.problems.append(Problem(sheet.name, "its times are read as seconds. If they are not, pass --unit."))
+    if {"end", "duration"} <= roles.keys():
+        stated = parse_times(sheet.cells.iloc[:, [roles["duration"]]], sheet.delimiter).iloc[:, 0]
+        if (times.diff(axis=1)["end"] / stated).between(990, 1010).all():
+            raise InputError(f"{sheet.name}: its durations say that its times are milliseconds. If so, pass --unit.")
+
+
+def _are_points(sheet: Sheet) -> pd.Series:
+    kinds = [
+        event_kinds(sheet.column(n)) == "POINT" for n, key in enumerate(sheet.keys) if re.search("type|status", key)
+    ]
+    return pd.concat([pd.Series(False, sheet.cells.index), *kinds], axis=1).any(axis=1)
+
+# %% ../../../nbs/io/labels/plain.ipynb #50b474be
 def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     "A sheet in any of these layouts."
     chosen = context.options.columns
     if columns := _class_columns(sheet, chosen):
-        return read_flags(sheet, find_roles(sheet, {**chosen, "label": ""}, columns), columns, path, context)
+        others = [n for n, key in enumerate(sheet.keys) if role_of(key)[0] not in FRAME_ROLES]
+        return read_flags(
+            sheet, find_roles(sheet, {**chosen, "label": ""}, {*columns, *others}), columns, path, context
+        )
     status = _status(sheet, chosen)
     roles = find_roles(sheet, chosen, skip=[] if status is None else [status])
     wanted = _time_roles(sheet, roles, paired=status is not None)
-    rows, times = describe_rows(sheet, roles, path, context.known), read_seconds(sheet, roles, wanted, context)
+    rows, times = describe_rows(sheet, roles, path, context), read_seconds(sheet, roles, wanted, context)
+    _check_unit(sheet, roles, times, context)
     times = _undo_hours(sheet, roles, times, rows["video"], context)
     rows["label"] = rows["label"].mask(rows["label"].isin(BLANKS) & times.isna().all(axis=1), "")  # as R writes nothing
     rows["start"] = times[wanted[0]]
     if len(wanted) == 1:
-        rows = _from_moments(sheet, rows, status, context)
+        rows = _from_moments(sheet, roles, rows, status, context)
     else:
         rows["end"] = times["end"] if "end" in times else rows["start"] + times["duration"]
+        rows["point"] = _are_points(sheet)
+        rows["end"] = rows["end"].mask(rows["point"] & rows["end"].isna(), rows["start"])
     refused = [problem.where for problem in sheet.problems if problem.fatal]
-    return Labels.of(rows[~rows["where"].isin(refused)], problems=sheet.problems)
+    used = [role for role in ("video", "label", *wanted, "split", "rater", "subject") if role in roles]
+    columns_read = ", ".join(f"{role}={sheet.header[roles[role]]}" for role in used)
+    return Labels.of(rows[~rows["where"].isin(refused)], problems=sheet.problems, columns=[columns_read])
 
-# %% ../../../nbs/io/labels/plain.ipynb #be96eb44
+# %% ../../../nbs/io/labels/plain.ipynb #9bfa6302
 def json_sheet(path: Path, items: list[dict[str, Any]]) -> Sheet:
     "The objects as rows, numbered from 1."
     for item in items:
         if isinstance(item.get("segment"), list):
             item["start"], item["end"] = item.pop("segment")
     header = list(dict.fromkeys(key for item in items for key in item))
+    for key in (header[n] for n in candidates([header_key(key) for key in header], "label")):
+        items = [
+            item | {key: one}
+            for item in items
+            for one in (item[key] if isinstance(item.get(key), list) and item[key] else [item.get(key)])
+        ]
 
     def text(value: Any) -> str:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
         return "" if value is None else str(value).strip()
 
     return Sheet.of(str(path), header, {n: [text(item.get(key)) for key in header] for n, item in enumerate(items, 1)})

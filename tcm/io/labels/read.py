@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_labels']
 
-# %% ../../../nbs/io/labels/read.ipynb #83cdc731
+# %% ../../../nbs/io/labels/read.ipynb #aecd3a70
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -27,6 +27,7 @@ from .table import Context, DurationOf, LabelOptions, Labels, join_labels
 from .validation import validate
 from .via import is_via_csv, read_via, read_via_csv
 from ..sheets import OTHER_WORKBOOKS, WORKBOOK_SUFFIXES, Sheet, read_sheets, read_text, text_sheets
+from ..splits import SPLITS
 from ..times import parse_times
 
 # %% ../../../nbs/io/labels/read.ipynb #e0a1c25d
@@ -68,7 +69,7 @@ def _read_sheets(path: Path, sheets: list[Sheet], context: Context, in_folder: b
         labels.table["observation"] = sheet.title + " " + labels.table["observation"]
         yield labels
 
-# %% ../../../nbs/io/labels/read.ipynb #2749526b
+# %% ../../../nbs/io/labels/read.ipynb #de4e106c
 def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> Iterator[Labels]:
     keys = content.keys() if isinstance(content, dict) else set()
     lists = [content] if isinstance(content, list) else [value for value in content.values() if isinstance(value, list)]
@@ -86,6 +87,9 @@ def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> I
         yield from _read_sheets(path, [json_sheet(path, rows)], context, in_folder)
     elif "database" in keys or (keys and all(isinstance(value, dict) for value in content.values())):
         yield read_database(path, content, context.options)
+    elif len(items) > 1 and len(lists) == len(keys):  # a list of rows for each video
+        rows = [{"video": video, **row} for video, found in content.items() for row in found or [{}]]
+        yield from _read_sheets(path, [json_sheet(path, rows)], context, in_folder)
     elif len(items) != 1:
         raise InputError(
             f"{path} is not a list of rows, ActivityNet-style labels, or a file of BORIS, VIA 3 or Label Studio."
@@ -94,7 +98,9 @@ def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> I
         yield read_label_studio(path, tasks, context.options)
     else:  # what is said once, above the rows, holds for each
         shared = {
-            key: content[key] for key in keys if key in ("video", "video_id", "video_name", "file", "filename", "fps")
+            key: content[key]
+            for key in keys
+            if key in ("video", "video_id", "video_name", "file", "filename", "fps", "unit", "time_unit")
         }
         yield from _read_sheets(path, [json_sheet(path, [shared | row for row in items[0]])], context, in_folder)
 
@@ -117,7 +123,7 @@ def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels
     else:
         yield from _read_sheets(path, text_sheets(path, text, rank), context, in_folder)
 
-# %% ../../../nbs/io/labels/read.ipynb #8dbf486c
+# %% ../../../nbs/io/labels/read.ipynb #d740535a
 _SUFFIXES = (".csv", ".tsv", ".json", ".boris", ".eaf", ".txt", *WORKBOOK_SUFFIXES, *OTHER_WORKBOOKS)
 _NOTES = re.compile(r"(?i)(readme.*|licen[cs]e.*|notes?|mapping.*|detclasslist)\.txt")
 
@@ -134,11 +140,24 @@ def _label_files(path: Path, problems: list[Problem]) -> list[Path]:
     return others or texts
 
 
+def _splits_from_names(labels: Labels) -> None:
+    "Files or worksheets that are all named for a split, such as `train.csv` and `test.csv`, give it to their rows."
+    table = labels.table
+    named = {
+        name: {SPLITS[word] for word in re.findall("[a-z]+", name.casefold()) if word in SPLITS}
+        for name in table["observation"].unique()
+    }
+    shared = set.intersection(*named.values()) if named else set()  # as in a workbook called `test`
+    splits = {name: min(found - shared) for name, found in named.items() if len(found - shared) == 1}
+    if (table["split"] == "").all() and len(splits) == len(named) and "train" in splits.values():
+        table["split"] = table["observation"].map(splits)
+
+
 def _observation(file: Path, root: Path) -> str:
     "A name by which `--rater` can pick a file."
     return (file.relative_to(root) if root.is_dir() else Path(file.name)).as_posix()
 
-# %% ../../../nbs/io/labels/read.ipynb #3deb61cf
+# %% ../../../nbs/io/labels/read.ipynb #22d313a9
 def read_labels(
     path: str | Path,  # A file, or a folder of them
     options: LabelOptions | None = None,
@@ -161,6 +180,7 @@ def read_labels(
                 ).str.strip()
                 parts.append(part)
     labels = join_labels([Labels.of(problems=problems), *parts])
+    _splits_from_names(labels)
     if path.is_dir() and labels.covered:
         apply_bundles(labels, path, bundle)
     if labels.table.empty and not any(problem.fatal for problem in labels.problems):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DurationOf', 'COLUMNS', 'LabelOptions', 'Context', 'Row', 'as_table', 'Labels', 'join_labels']
 
-# %% ../../../nbs/io/labels/table.ipynb #648586e3
+# %% ../../../nbs/io/labels/table.ipynb #fb040b11
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ import pandas as pd
 
 from ...core.errors import InputError
 from ...core.problems import Problem, settle
+from ..times import SECONDS_IN
 
-# %% ../../../nbs/io/labels/table.ipynb #5a2dfb40
+# %% ../../../nbs/io/labels/table.ipynb #8787c639
 @dataclass(frozen=True)
 class LabelOptions:
     "What a label file cannot say for itself."
@@ -28,6 +29,7 @@ class LabelOptions:
     class_from: str | None = None  # ELAN: "tier" or "value"
     tiers: tuple[str, ...] = ()  # The ELAN tiers or VIA attributes to read; all by default
     trust_times: bool = False  # Go on although the labels do not seem to fit the videos' lengths
+    unit: str | None = None  # Of the times whose headers name none
     columns: Mapping[str, str] = field(default_factory=dict)  # For each role, the header of its column
     rater: str | Sequence[str] = ()  # Whose labels to read. Of several, each video takes the first who labelled it
 
@@ -35,6 +37,8 @@ class LabelOptions:
         for name, value in {"--fps": self.fps, "--point-length": self.point_length}.items():
             if value is not None and not 0 < value < np.inf:
                 raise InputError(f"{name} must be above zero, not {value}.")
+        if self.unit not in (None, *SECONDS_IN, "frames"):
+            raise InputError(f"--unit must be frames, {', '.join(SECONDS_IN)}, and not {self.unit}.")
         if self.class_from not in (None, "tier", "value"):
             raise InputError(f"--class-from must be tier or value, not {self.class_from}.")
 
@@ -76,7 +80,7 @@ def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
     types = dict.fromkeys(Row._fields, str) | {"start": float, "end": float, "point": bool}
     return rows.assign(**missing)[list(Row._fields)].astype(types)
 
-# %% ../../../nbs/io/labels/table.ipynb #eb4e4e34
+# %% ../../../nbs/io/labels/table.ipynb #e5bc1831
 @dataclass
 class Labels:
     "A table of `Row`s, and what else their files held."
@@ -88,6 +92,7 @@ class Labels:
     covered: dict[str, float] = field(default_factory=dict)  # The seconds for which there is a label at every frame
     unlabelled: list[str] = field(default_factory=list)
     ambiguous: list[tuple[str, float, float]] = field(default_factory=list)  # THUMOS14's undecided stretches
+    columns: list[str] = field(default_factory=list)  # For each table, the columns that were read
     ids: dict[str, str] = field(default_factory=dict)  # The labels' own name for a video whose file has another
 
     @classmethod
@@ -115,7 +120,7 @@ class Labels:
         self.problems = []
         return self
 
-# %% ../../../nbs/io/labels/table.ipynb #aac5d24e
+# %% ../../../nbs/io/labels/table.ipynb #df06067d
 def join_labels(parts: Iterable[Labels]) -> Labels:
     "The labels of several files as one."
     parts = [Labels.of(), *parts]
@@ -127,4 +132,5 @@ def join_labels(parts: Iterable[Labels]) -> Labels:
         joined.covered |= part.covered
         joined.unlabelled += part.unlabelled
         joined.ambiguous += part.ambiguous
+        joined.columns += part.columns
     return joined

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #adefd419
+# %% ../../../nbs/io/labels/validation.ipynb #84d06686
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -16,9 +15,9 @@ import pandas as pd
 
 from ...core.errors import check_limit, listing
 from ...core.problems import Problem
-from .raters import choose_rater, note_subjects
+from .raters import choose_rater, note_doubles, note_subjects
 from .table import COLUMNS, LabelOptions, Labels
-from ..names import match_names, name_key, video_name
+from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
 
 # %% ../../../nbs/io/labels/validation.ipynb #bb79db33
@@ -42,12 +41,12 @@ def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     labels.ids = {name: video_name(text) for text, name in renamed.items() if video_name(text) != name}
     labels.unlabelled = sorted({renamed[name] for name in labels.unlabelled} - set(table["video"]))
 
-# %% ../../../nbs/io/labels/validation.ipynb #85238634
+# %% ../../../nbs/io/labels/validation.ipynb #325f200a
 def _tidy_classes(labels: Labels) -> None:
     table, spellings = labels.table, defaultdict[str, Counter[str]](Counter)
     counts = table["label"].value_counts(sort=False)
     for text, count in counts.items():
-        spellings[name_key(text)][unicodedata.normalize("NFC", " ".join(text.split()))] += count
+        spellings[name_key(text)][tidy_name(text)] += count
     check_limit(listing(table["where"][-1:]), "classes", len(spellings))
     chosen = {key: found.most_common(1)[0][0] for key, found in spellings.items()}
     table["label"] = table["label"].map({text: chosen[name_key(text)] for text in counts.index}).astype(str)
@@ -78,10 +77,11 @@ def _tidy_splits(labels: Labels) -> None:
     labels.report(~table["video"].duplicated() & unstated, "this video has no split, though others have.", True)
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
-# %% ../../../nbs/io/labels/validation.ipynb #a30bd42a
+# %% ../../../nbs/io/labels/validation.ipynb #77b9cb12
 def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     table = labels.table
     named, timed = table["label"] != "", table[["start", "end"]].notna()
+    labels.report(table["label"].str.fullmatch(r"#(N/A|[A-Z/0]+[!?])"), "the label is a spreadsheet's error.", True)
     labels.report(~named & timed.any(axis=1), "there are times but no label.", True)
     labels.report(named & ~np.isfinite(table["start"] + table["end"]), "the start or the end is missing.", True)
     instant = table["start"] == table["end"]
@@ -104,7 +104,7 @@ def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     named = table["label"] != ""
     labels.table = table[named | (~table["video"].isin(table["video"][named]) & ~table["video"].duplicated())]
 
-# %% ../../../nbs/io/labels/validation.ipynb #83971616
+# %% ../../../nbs/io/labels/validation.ipynb #70d4c7f0
 def validate(labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = ()) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
     options, labels.table = options or LabelOptions(), labels.table.reset_index(drop=True)
@@ -115,9 +115,10 @@ def validate(labels: Labels, options: LabelOptions | None = None, known: Iterabl
         choose_rater(labels, options.rater)
         _tidy_segments(labels, options)
         note_subjects(labels)
+        note_doubles(labels)
     return labels
 
-# %% ../../../nbs/io/labels/validation.ipynb #c39ddeef
+# %% ../../../nbs/io/labels/validation.ipynb #8640a374
 def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool) -> str | None:
     fraction = videos["end"] / videos["duration"]
     overshoot = (videos["end"] > 1.1 * videos["duration"] + 1.5).mean() > 0.5
@@ -129,7 +130,7 @@ def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool) -> str | 
     return (
         f"labels end at about {fraction.median():.2g} times their video's length: {video} lasts "
         f"{videos['duration'][video]:.1f} s and its labels end at {videos['end'][video]:.1f} s. The rate or the "
-        f"unit of time is wrong. {'If they are minutes, add (min) to their headers. ' * int(minutes)}"
+        f"unit of time is wrong. {'They may be minutes. ' * int(minutes)}See --unit and --rate. "
         "If nothing is wrong, pass --trust-times."
     )
 
