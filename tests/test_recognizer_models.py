@@ -12,7 +12,7 @@ from helpers import FIXTURES, encode, sets
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from tcm import devices
+from tcm.core import devices
 from tcm.core.errors import InputError
 from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING

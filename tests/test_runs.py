@@ -27,6 +27,13 @@ def test_version_1_detector_and_features(given):
     pd.testing.assert_frame_equal(Detector.load(DETECTOR).detect(given), expected, atol=0.03)
 
 
+def test_version_1_detector_of_poses():
+    "It was trained on generated tracks, with speeds and distances, and with `frame_idx` among its channels."
+    detector, expected = Detector.load(FIXTURES / "poses-v1"), pd.read_csv(FIXTURES / "pen-detections.csv")
+    assert detector.framing.scaler.channels == 7
+    pd.testing.assert_frame_equal(detector.detect(FIXTURES / "pen.csv"), expected, atol=0.03)
+
+
 def test_version_1_recognizer():
     expected = pd.read_csv(FIXTURES / "scene-classes.csv")
     pd.testing.assert_frame_equal(Recognizer.load(RECOGNIZER).classify(VIDEO, top=2), expected, atol=0.02)
