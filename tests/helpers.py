@@ -51,8 +51,9 @@ def torchrun(*arguments):
 
 # Runs a command, and sends itself a signal just before its n-th file would be put in place.
 STOPPER = """
-import os, sys
+import os, signal, sys
 from tcm.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 left, number, real = int(sys.argv[1]), int(sys.argv[2]), os.fsync
 def fsync(file):
     global left

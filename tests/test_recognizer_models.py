@@ -112,7 +112,7 @@ def test_the_statistics_that_the_weights_declare_are_used_everywhere(clips, whit
 
 def test_onnx_states_the_statistics(tmp_path, monkeypatch):
     written = []
-    monkeypatch.setattr("tcm.inference.export.write_onnx", lambda *arguments: written.append(arguments[-1]))
+    monkeypatch.setattr("tcm.inference.export.write_onnx", lambda *arguments: written.append(arguments[-2]))
     export(FIXTURES / "recognizer-v1", tmp_path / "model.onnx")
     (notes,) = written
     assert tuple(tuple(json.loads(notes)["model"][name]) for name in ("mean", "std")) == IMAGENET
