@@ -30,6 +30,7 @@ website:
           - guides/own_clips.ipynb
           - guides/files.ipynb
           - guides/long_runs.ipynb
+          - guides/learners.ipynb
           - guides/pytorch.ipynb
           - guides/benchmarks.ipynb
           - guides/contributing.ipynb
@@ -46,8 +47,8 @@ website:
           - 07_decoding.ipynb
           - 08_dmt.ipynb
           - 09_dmtnet.ipynb
-          - 10_windows.ipynb
-          - 11_loop.ipynb
+          - 10_loop.ipynb
+          - 11_windows.ipynb
           - 12_train_detector.ipynb
           - 13_clip_batches.ipynb
           - 14_train_recognizer.ipynb
@@ -61,6 +62,7 @@ website:
           - benchmarks/accuracy.ipynb
           - benchmarks/speed.ipynb
           - benchmarks/ablations.ipynb
+          - benchmarks/rules.ipynb
       - section: Reference
         contents:
           - cli.ipynb
@@ -77,5 +79,7 @@ website:
             contents: metrics/*.ipynb
           - section: Inference
             contents: inference/*.ipynb
+          - section: Training
+            contents: train/*.ipynb
           - section: Pictures
             contents: viz/*.ipynb

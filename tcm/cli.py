@@ -78,7 +78,7 @@ Rater = Annotated[
 ]
 TrustTimes = Annotated[bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")]
 
-# %% ../nbs/cli.ipynb #475b96f7
+# %% ../nbs/cli.ipynb #6eca7fab
 # The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
 _NOT_SETTINGS = {
     "inputs",
@@ -92,6 +92,8 @@ _NOT_SETTINGS = {
     "encoding",
     "options",
     "time_axis",
+    "model",
+    "cbs",
 }
 
 
@@ -111,7 +113,7 @@ def parse_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
         settings[name] = value
     return settings
 
-
+# %% ../nbs/cli.ipynb #600508cd
 def _label_options(arguments: dict[str, Any]) -> Any:
     from tcm.io.labels.table import LabelOptions
 
@@ -227,7 +229,7 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #0f72a3da
+# %% ../nbs/cli.ipynb #8e3dcb18
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
 def train_command(
     inputs: Inputs,
@@ -263,9 +265,9 @@ def train_command(
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
     log.info(f"The run is in {out}. To score it: tcm evaluate {out} {inputs}")
     if score and os.environ.get("RANK", "0") == "0":
-        from tcm.inference.held_out import score_detector
+        from tcm.inference.evaluate import evaluate
 
-        print(json.dumps(score_detector(out, inputs, rate, time_axis)))
+        print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis)))
 
 # %% ../nbs/cli.ipynb #ebb6a4be
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
@@ -292,7 +294,7 @@ def detect_command(
     threshold = 0 if everything else threshold
     _fail(detect_files(run, inputs, out, rate, threshold, frame_scores, proposals, class_scores, time_axis, overwrite))
 
-# %% ../nbs/cli.ipynb #0d5285b0
+# %% ../nbs/cli.ipynb #90dcc74c
 @app.command("evaluate", epilog="Example: tcm evaluate run videos/")
 def evaluate_command(
     truth: Annotated[Path, Argument(help="A run folder, or labels.")],
@@ -317,19 +319,14 @@ def evaluate_command(
     rater: Rater = None,
 ) -> None:
     "Score a run, or detections, on the held-out videos."
-    from tcm.metrics.protocols import are_inputs, evaluate
+    from tcm.inference.evaluate import evaluate
 
     try:
         tious = [float(part) for part in tiou.split(",")] if tiou else None
     except ValueError:
         raise InputError(f"--tiou takes numbers with commas between them, such as 0.3,0.5, and not {tiou}.") from None
     options = _label_options(locals())
-    if are_inputs(truth, results):
-        from tcm.inference.held_out import score_detector
-
-        result = score_detector(truth, results, rate, time_axis, split, tious, protocol)
-    else:
-        result = evaluate(truth, results, split, tious, protocol, preset, options)
+    result = evaluate(truth, results, split, tious, protocol, preset, options, rate=rate, time_axis=time_axis)
     print(json.dumps(result) if as_json else describe_scores(result))
 
 # %% ../nbs/cli.ipynb #eecbda27

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../nbs/demo.ipynb #1066726e
+# %% ../nbs/demo.ipynb #7a722180
 from pathlib import Path
 from typing import Any
 
 from .core.errors import InputError, log
 from .core.files import atomic
 from .generated import render_action_clips, render_videos
+from .inference.evaluate import evaluate
 from .io.detections import write_detections
-from .metrics.protocols import evaluate
 from .train.detector import train_detector
 from .train.recognizer import train_recognizer
 from .viz.report import report

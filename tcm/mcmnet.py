@@ -29,7 +29,7 @@ class Output(NamedTuple):
     end: Tensor  # (batch, steps): the paper's p_e
     step_classes: Tensor  # (batch, classes, steps)
 
-# %% ../nbs/04_mcmnet.ipynb #ee70d749
+# %% ../nbs/04_mcmnet.ipynb #c6f8b92d
 class MCMNet(nn.Module):
     "The multi-scale context modelling network."
 
@@ -40,9 +40,9 @@ class MCMNet(nn.Module):
         width: int = 64,  # Of the streams, and of MRCA's first stage
         fused_width: int = 64,  # Of IE, and of the terms of Eq. 6
         depth: int = 1,  # Global and Local pairs in each stage
-        heads: int = 4,
+        heads: int = 4,  # Of attention
         expansion: int = 2,  # Widening inside a Local block
-        high_factor: float = 2,  # Attenuation of the high stream (Table 7)
+        high_factor: float = 2.0,  # Attenuation of the high stream (Table 7)
         low_factor: float = 1.5,  # Attenuation of the low stream (Table 7)
         use_reduction: bool = True,  # Tables 3 and 4. Off means factors of 1
         use_global: bool = True,  # Tables 3 and 4
@@ -54,8 +54,8 @@ class MCMNet(nn.Module):
         longest_anchor: int | None = 128,  # In steps; None for no limit
         anchor_density: int | None = 4,  # Lengths in each doubling; None for every anchor
         context: float = 0.5,  # Anchor lengths seen on each side of an anchor
-        bins: int = 8,
-        head_widths: tuple[int, int] = (128, 64),
+        bins: int = 8,  # Into which an anchor is pooled
+        head_widths: tuple[int, int] = (128, 64),  # Of the anchor head's two hidden layers
     ):
         super().__init__()
         if width % heads:
@@ -63,7 +63,7 @@ class MCMNet(nn.Module):
         if not use_reduction:
             high_factor = low_factor = 1
         shared = (depth, heads, expansion, use_global, use_local, use_aggregation)
-        self.in_channels = in_channels
+        self.in_channels, self.longest_anchor, self.anchor_density = in_channels, longest_anchor, anchor_density
         self.high_stem, self.low_stem = StepConv(in_channels, width), StepConv(in_channels, width, stride=2)
         self.high = MRCA(width, fused_width, high_factor, 1, *shared)
         self.low = MRCA(width, fused_width, low_factor, 2, *shared)

@@ -14,17 +14,17 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tcm.core.errors import InputError
+from tcm.core.run import Run
 from tcm.features import Clock, Features, Framing, Scaler
-from tcm.generated import ACTIONS
-from tcm.inference.detector import Detector, score_stretch
+from tcm.inference.detector import Detector
+from tcm.inference.stitching import score_stretch
+from tcm.io.dataset import feature_dataset
 from tcm.io.detections import read_detections
-from tcm.io.feature_files import FeatureSet
 from tcm.io.presets import DETECTION_PRESETS
 from tcm.mcmnet import MCMNet, Output
 from tcm.metrics.segments import segment_ap
 from tcm.norm_location import anchor_grid
 from tcm.train.detector import train_detector
-from tcm.train.loop import Schedule, load_checkpoint, make_optimizer, save_checkpoint
 from tcm.train.windows import Augmentation, WindowBatches
 
 RATE = 2
@@ -48,17 +48,17 @@ def test_presets_train_without_our_additions(generated, tmp_path, preset):
     brief = {"window": 16, "longest_anchor": 8, "epochs": 1, "updates_per_epoch": 1, "batch_size": 2}
     run = train_detector(generated / "features", tmp_path / "labels.csv", tmp_path / "run", 5, preset, **narrow | brief)
     schedule, decoding = run.config["schedule"], run.config["decoding"]
-    assert not any(run.config["augmentation"].values()) and not run.framing.scaler.motion
+    assert not any(run.config["augmentation"].values()) and type(run.framing.scaler) is Scaler
     assert (schedule["max_norm"], schedule["weight_decay"]) == (None, 0) and len(schedule["drops"]) == 1
-    assert not any(decoding[name] for name in ("use_anchor_classes", "use_shifts", "use_snapping", "blend", "bouts"))
-    assert DETECTION_PRESETS[preset].settings["weigh_brief"] is False and run.config["model"]["anchor_density"] is None
+    assert not any(decoding[name] for name in ("use_anchor_classes", "use_shifts", "blend"))
+    assert run.config["recipe"]["weigh_brief"] is False and run.config["model"]["anchor_density"] is None
 
 
 NONSENSE = (
     "window=1 window=1000000 width=0 width=1000000 fused_width=2 heads=0 depth=-1 depth=1000000 ie_pairs=99 "
     "high_factor=1e9 low_factor=nan longest_anchor=0 anchor_density=0 context=-1 bins=0 head_widths=(0,0) "
-    "step=1e-12 step=1e300 stride=1e-12 stride=inf gain=1e300 dropout=1 sigma=0 exponent=-1 blend=2 bouts=((0.5,0.1),) "
-    "bouts=((1,),) touching=(-1,) batch_size=1000000000 learning_rate=inf max_norm=nan drops=-1 "
+    "step=1e-12 step=1e300 stride=1e-12 stride=inf dropout=1 sigma=0 exponent=-1 blend=2 "
+    "class_weights=(1,) touching=(-1,) batch_size=1000000000 learning_rate=inf max_norm=nan drops=-1 "
     "updates_per_epoch=1000000000000 expansion=0"
 )
 
@@ -102,7 +102,7 @@ class Echo(MCMNet):
     "Gives each anchor the first and last values that it covers, as its shifts."
 
     def forward(self, features, mask):
-        anchors = anchor_grid(mask.shape[1], *self.anchor_head.first.grid[:2])
+        anchors = anchor_grid(mask.shape[1], self.longest_anchor, self.anchor_density)
         ends = features[:, 0, anchors - torch.tensor([0, 1])]
         level, steps = torch.zeros(ends.shape[:2]), torch.zeros(mask.shape)
         inside = mask[:, anchors[:, 1] - 1]
@@ -119,8 +119,8 @@ def test_every_anchor_gets_its_own_score(window, longest, density, n_steps):
     ramp = Features(np.arange(1.0, n_steps + 1)[:, None] / 10, Clock(1))
     scores = score_stretch(model, Framing(Scaler.identity(1), window, step=1), ramp, 0, n_steps)
     assert np.array_equal(scores.anchors, anchor_grid(n_steps, min(longest or window, window), density))
-    np.testing.assert_allclose(scores.by_anchor[:, 2:4], (scores.anchors + [1, 0]) / 10, rtol=1e-4)
-    np.testing.assert_allclose(scores.by_step, 0.5, rtol=1e-4)
+    np.testing.assert_allclose(scores.shifts, (scores.anchors + [1, 0]) / 10, rtol=1e-4)
+    np.testing.assert_allclose([scores.start, scores.end, scores.step_classes[:, 0]], 0.5, rtol=1e-4)
 
 
 def train_on(folder, script, **settings):
@@ -189,9 +189,9 @@ def test_a_class_one_step_long_beside_long_ones(tmp_path):
 
 
 def test_a_batch_follows_from_its_seed_alone(generated):
-    features, labels = FeatureSet.open(generated / "features", 5, channels=24), pd.read_csv(generated / "labels.csv")
+    dataset = feature_dataset(generated / "features", generated / "labels.csv", rate=5)
     framing, augmentation = Framing(Scaler.identity(24), 32, 0.4), Augmentation(dropout=0.5, mixing=0.5)
-    batches = WindowBatches(features, labels, ACTIONS, framing, augmentation, size=4, length=2)
+    batches = WindowBatches(dataset, "train", framing, augmentation, size=4, length=2)
     state, first = torch.get_rng_state(), batches[0]
     assert all(map(torch.equal, first, batches[0])) and not torch.equal(first[0], batches[1][0])
     assert torch.equal(state, torch.get_rng_state())
@@ -239,10 +239,10 @@ def test_too_many_model_steps_are_refused_and_the_batch_goes_on(tcm, run, genera
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of mapped files")
 def test_resuming_lets_go_of_the_checkpoint(tmp_path):
     model = torch.nn.Linear(3, 2)
-    first, second = (make_optimizer(model, Schedule(1, 0.1, 1), lambda name: 1.0) for _ in range(2))
+    first, second = (torch.optim.AdamW(model.parameters(), fused=True) for _ in range(2))
     model(torch.ones(3)).sum().backward()
     first.step()
-    save_checkpoint(tmp_path, model, first, [])
-    load_checkpoint(tmp_path, model, second)
+    Run(tmp_path).checkpoint(model, first, [])
+    Run(tmp_path).restore(model, second)
     assert str(tmp_path / "resume.safetensors") not in Path("/proc/self/maps").read_text()
     torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"])

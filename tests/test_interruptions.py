@@ -41,7 +41,7 @@ def test_a_real_kill_during_a_checkpoint(tcm, command, tmp_path, monkeypatch):
         "seed was 0 and is now 1" in tcm(*command, "--out", tmp_path / "run", "--resume", "--seed", 1, fails=True).err
     )
     trained, before_train = [], Epochs.before_train
-    monkeypatch.setattr(Epochs, "before_train", lambda self: (trained.append(self.epoch), before_train(self)))
+    monkeypatch.setattr(Epochs, "before_train", lambda self: (trained.append(len(self.history)), before_train(self)))
     for _ in range(2):  # the second time, the run is finished
         tcm(*command, "--out", tmp_path / "run", "--resume")
         assert contents(tmp_path / "run") == contents(tmp_path / "whole") and trained == [1, 2]

@@ -11,7 +11,7 @@ import pytest
 from helpers import FIXTURES, QUICK, encode, numbered, stop
 
 from tcm.core.files import find_files
-from tcm.core.run import claimed
+from tcm.core.run import Run
 
 DETECTOR, RECOGNIZER, VIDEO = FIXTURES / "detector-v1", FIXTURES / "recognizer-v1", FIXTURES / "scene.mp4"
 FEATURES = FIXTURES / "features-v1"
@@ -82,7 +82,7 @@ def test_a_run_is_locked_against_another_process(generated, clips, tmp_path, tra
         tmp_path,
         "--resume",
     ]
-    with claimed(tmp_path, resume=False):
+    with Run(tmp_path).claim():
         second = subprocess.run(command, capture_output=True, text=True)
     assert second.returncode == 1 and "being written by another training" in second.stderr
     assert not (tmp_path / "config.json").exists()

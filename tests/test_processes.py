@@ -1,6 +1,7 @@
 "Two gloo processes on loopback, started by torchrun."
 
 import json
+import subprocess
 
 import pandas as pd
 import pytest
@@ -14,10 +15,10 @@ WATCHER = """
 import json, os, pathlib, sys
 from tcm.cli import main
 from tcm.core.run import digest
-from tcm.train.loop import Synchronise
+from tcm.train.processes import Distributed
 seen, replace = {"wrote": []}, pathlib.Path.replace
 pathlib.Path.replace = lambda self, target: (seen["wrote"].append(target.name), replace(self, target))
-Synchronise.after_fit = lambda self: seen.update(weights=digest(self.model.state_dict()))
+Distributed.after_epoch = lambda self: seen.update(weights=digest(self.model.state_dict()))
 try:
     main(sys.argv[2:])
 finally:
@@ -61,6 +62,26 @@ def test_recognizer(two, tcm, clips, tmp_path):
         tcm("classify", run, clips / "val", "--labels", clips, "--out", tmp_path / "a.csv", "--json").out
     )
     assert (last["val_top1"], last["val_mean_class"]) == (recount["top1"], recount["mean_class"])
+
+
+KILLER = """
+import os, signal, sys
+from tcm.cli import main
+from tcm.train.loop import Epochs
+Epochs.after_step = lambda self: (len(self.history), self.iter) == (1, 2) and os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[1:])
+"""
+
+
+def test_a_kill_and_a_resume_end_with_the_same_weights(two, generated, tmp_path):
+    command = ["train", generated / "features", generated / "labels.csv", "--rate", 5, "--epochs", 3]
+    command += sets(**SMALL_DETECTOR, updates_per_epoch=4)
+    (tmp_path / "killer.py").write_text(KILLER)
+    with pytest.raises((AssertionError, subprocess.CalledProcessError)):
+        torchrun("--nproc-per-node=2", tmp_path / "killer.py", *command, "--out", tmp_path / "run")
+    assert len(pd.read_csv(tmp_path / "run/history.csv")) == 1
+    resumed, whole = two(*command, "--out", tmp_path / "run", "--resume"), two(*command, "--out", tmp_path / "whole")
+    assert resumed[0]["weights"] == resumed[1]["weights"] == whole[0]["weights"]
 
 
 def test_extraction_is_shared(two, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 from helpers import FIXTURES, encode, sets
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from tcm.core import devices
@@ -22,7 +22,8 @@ from tcm.inference import fused
 from tcm.inference.export import export
 from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
-from tcm.train.recognizer import TINY, Tuning, freeze, train_recognizer
+from tcm.recipe.clip_defaults import TINY
+from tcm.train.recognizer import Tuning, freeze, train_recognizer
 from tcm.viz.clips import plot_clip_cam
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -141,17 +142,6 @@ def test_a_version_1_run_opens_as_it_was_trained(tmp_path, white, backbone, real
 def test_a_version_1_extractor_keeps_its_identity():
     made, stored = Extractor.create(FIXTURES / "recognizer-v1"), Extractor.load(FIXTURES / "detector-v1/extractor")
     assert made.identity == stored.identity == "e33b6873a12e6f0e"
-
-
-def test_a_version_1_checkpoint_with_frozen_dmt_is_not_resumed(clips, tmp_path):
-    run, settings = tmp_path / "run", {"backbone": "tiny", "epochs": 1, "freeze": 1}
-    train_recognizer(clips, run, **settings)
-    config = json.loads((run / "config.json").read_text()) | {"format_version": 1, "finished": False}
-    del config["model"]["mean"], config["model"]["std"]
-    (run / "config.json").write_text(json.dumps(config))
-    save_tensors(run / "resume.safetensors", load_file(run / "model.safetensors"), [])
-    with pytest.raises(InputError, match="begun by an earlier tcm"):
-        train_recognizer(clips, run, resume=True, **settings)
 
 
 @pytest.mark.parametrize(

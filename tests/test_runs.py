@@ -21,17 +21,24 @@ def same_on_any_processor(monkeypatch):
     monkeypatch.setenv("TCM_FLOAT32", "1")
 
 
+def assert_same_actions(detector, given, expected):
+    "Version 1 went on to snap each boundary to the per-step scores, by up to about a model step."
+    found, times = detector.detect(given), ["start", "end"]
+    pd.testing.assert_frame_equal(found.drop(columns=times), expected.drop(columns=times), atol=0.03)
+    np.testing.assert_allclose(found[times], expected[times], atol=detector.framing.step)
+
+
 @pytest.mark.parametrize("given", [VIDEO, FIXTURES / "features-v1"])
 def test_version_1_detector_and_features(given):
     expected = pd.read_csv(FIXTURES / "scene-detections.csv")
-    pd.testing.assert_frame_equal(Detector.load(DETECTOR).detect(given), expected, atol=0.03)
+    assert_same_actions(Detector.load(DETECTOR), given, expected)
 
 
 def test_version_1_detector_of_poses():
     "It was trained on generated tracks, with speeds and distances, and with `frame_idx` among its channels."
     detector, expected = Detector.load(FIXTURES / "poses-v1"), pd.read_csv(FIXTURES / "pen-detections.csv")
     assert detector.framing.scaler.channels == 7
-    pd.testing.assert_frame_equal(detector.detect(FIXTURES / "pen.csv"), expected, atol=0.03)
+    assert_same_actions(detector, FIXTURES / "pen.csv", expected)
 
 
 def test_version_1_recognizer():

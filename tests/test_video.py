@@ -12,9 +12,9 @@ from torch import nn
 
 from tcm.core.errors import InputError
 from tcm.inference.extractor import Extractor
-from tcm.inference.views import Clip, View
+from tcm.inference.views import View
 from tcm.io import video
-from tcm.io.clips import find_clips
+from tcm.io.clips import Clip, find_clips
 from tcm.io.video import Sampler, frames_at, measure, survey
 
 CODECS = {"mp4": "libx264", "MOV": "libx264", "m4v": "libx264", "avi": "libx264", "AVI": "mpeg4", "mkv": "libx264"}
@@ -94,7 +94,7 @@ def test_times_count_from_the_start_of_the_file(tmp_path, name, sound_start):
     assert [number_of(frames_at(path, [time], 48)[0]) for time in times] == expected  # by seeking
     assert numbers(Sampler(path, 1, 48)) == pytest.approx([0, 0, 0, 12, 37, 62, 87, 99][: 7 + (name == "a.ts")], abs=1)
     clip, frames = Clip(path), np.array([0, 30, 99])
-    assert numbers(clip.take(frames, 48).movedim(1, 3).numpy()) == [0, 30, 99]
+    assert numbers(clip.pictures(frames, 48)) == [0, 30, 99]
     clip.keep(100, 48)
     assert numbers(clip.kept) == list(range(100))
 
@@ -271,14 +271,14 @@ def test_files_with_no_picture(tmp_path):
 @pytest.mark.parametrize("count, expected", [(1, [0] * 8), (3, [0, 1, 2, 2, 2, 2, 2, 2])])
 def test_short_grey_and_odd(tmp_path, count, expected):
     clip = Clip(encode(tmp_path / "a.mkv", counting(count, height=47, width=97), "ffv1", pixels="gray"))
-    assert numbers(clip.take(View().test_frames(clip.total, 1)[0], 47).movedim(1, 3).numpy()) == expected
+    assert numbers(clip.pictures(View().test_frames(clip.total, 1)[0], 47)) == expected
 
 
 def test_folder_of_numbered_pictures(tmp_path):
     for number in range(1, 17):
         Image.fromarray(numbered(number)).save(tmp_path / f"frame{number}.{'jpg' if number % 2 else 'PNG'}")
     clip = Clip(tmp_path)
-    assert numbers(clip.take(View().test_frames(clip.total, 1)[0], 48).movedim(1, 3).numpy()) == list(range(2, 17, 2))
+    assert numbers(clip.pictures(View().test_frames(clip.total, 1)[0], 48)) == list(range(2, 17, 2))
 
 
 @pytest.mark.parametrize("n_frames", [1, 8])

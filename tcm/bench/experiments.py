@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #c7fb5e10
+# %% ../../nbs/bench/experiments.ipynb #a43fd4ed
 import json
 import multiprocessing
 import os
@@ -26,14 +26,14 @@ from ..core.devices import best_device, has_bfloat16
 from ..core.files import write_table
 from ..flops import run_gflops
 from ..inference.held_out import classify_held_out, scan_held_out
-from ..inference.views import Clip
+from ..io.clips import Clip
 from ..metrics.clips import accuracies, class_recall, class_variance
 from ..metrics.protocols import score_detections, score_frames
 from ..metrics.segments import f1_curve
 from ..train.detector import train_detector
 from ..train.recognizer import train_recognizer
 
-# %% ../../nbs/bench/experiments.ipynb #0eb2df09
+# %% ../../nbs/bench/experiments.ipynb #ec5da5c1
 @dataclass(frozen=True)
 class Job:
     "A detector's job has `labels`. A recognizer's has none, and its `inputs` have a `test` split."
@@ -53,7 +53,7 @@ def hardware() -> str:
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else (names or [platform.processor()])[0]
     return name + " with bfloat16" * has_bfloat16(best_device())
 
-
+# %% ../../nbs/bench/experiments.ipynb #46665a05
 def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
     began = time.perf_counter()
     detector = train_detector(job.inputs, labels, run, seed=job.seed, **job.settings)

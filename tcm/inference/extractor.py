@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'step_clips', 'centred_taps', 'motion_features', 'Extraction', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #13d92fba
+# %% ../../nbs/inference/extractor.ipynb #3f5b92a5
 import hashlib
 import json
 import math
@@ -27,7 +27,7 @@ from torch.nn import functional
 from ..core.devices import autocast, best_device
 from ..core.errors import InputError, reading
 from ..core.files import read_config, write_config
-from ..core.run import digest, load_weights, save_tensors, seen_by
+from ..core.run import Run, digest, save_tensors
 from ..dmtnet import fold_norms, normalise, rebuild
 from ..features import Clock, Features
 from .fused import fuse
@@ -90,7 +90,7 @@ class Extraction:
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     spread: tuple[float, ...] = IMAGENET_DEFAULT_STD
 
-# %% ../../nbs/inference/extractor.ipynb #bea37c2b
+# %% ../../nbs/inference/extractor.ipynb #2d8d4832
 def _image_model_at(name: str, rate: float, size: int) -> tuple[nn.Module, Extraction]:
     "Raises whatever the model does, if it cannot take pictures of this `size`."
     card: Any = timm.get_pretrained_cfg(name)
@@ -122,10 +122,10 @@ def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extrac
         taps = centred_taps(network.n_frames, min(config["clip_seconds"], 2) * rate)
         size = size or config["view"]["size"]
         settings = Extraction("dmtnet", config["model"], rate, size, *taps, network.mean, network.std)
-    load_weights(network, run)
+    Run(run).load_weights(network)
     return network, settings
 
-# %% ../../nbs/inference/extractor.ipynb #6c157fb8
+# %% ../../nbs/inference/extractor.ipynb #05f53c1a
 class Extractor:
     "Call it on a video file to get `Features`."
 
@@ -153,7 +153,7 @@ class Extractor:
             taps = centred_taps(n_frames, rate) if n_frames > 1 else (1, [0])
             return cls(backbone, Extraction("module", {"layers": repr(backbone)}, rate, size or 224, *taps))
         if Path(backbone).is_dir():
-            return cls(*_dmtnet(Path(backbone), rate, size), seen_by(backbone))
+            return cls(*_dmtnet(Path(backbone), rate, size), Run(backbone).seen())
         return cls(*_image_model(str(backbone), rate, size))
 
     def save(self, folder: Path) -> None:
@@ -173,8 +173,8 @@ class Extractor:
                 raise InputError(f"{folder} was your own module. Give features, or pass it to `Detector.load`.")
             arguments = settings.arguments
             network = rebuild(arguments) if settings.source == "dmtnet" else timm.create_model(**arguments)
-        load_weights(network, folder)
-        return cls(network, settings, seen_by(folder))
+        Run(folder).load_weights(network)
+        return cls(network, settings, Run(folder).seen())
 
     @torch.inference_mode()
     def encode(self, clips: np.ndarray) -> Tensor:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #12c60f9c
+# %% ../../nbs/inference/recognizer.ipynb #8f3500e8
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonpath
@@ -18,18 +19,18 @@ from torch import Tensor, nn
 
 from ..core.devices import autocast, best_device
 from ..core.errors import InputError, counted, listing, log, progress, reading
-from ..core.files import Paths, as_paths, checksum, read_config, table_text
+from ..core.files import Paths, as_paths, checksum, table_text
 from ..core.outputs import claim, run_files, write_output
-from ..core.run import load_weights, seen_by
+from ..core.run import Run
 from ..dmtnet import normalise, rebuild
 from .fused import fuse
-from .views import Clip, View, fixed_views, parse_views
-from ..io.clips import clip_names, find_clips, read_clips
+from .views import View, fixed_views, parse_views
+from ..io.clips import Clip, clip_names, find_clips, read_clips
 from ..io.labels.table import LabelOptions
 from ..io.names import name_key
 from ..metrics.clips import accuracies
 
-# %% ../../nbs/inference/recognizer.ipynb #91b0b58c
+# %% ../../nbs/inference/recognizer.ipynb #ac076ff9
 @torch.inference_mode()
 def probabilities(model: Any, views: Tensor) -> Tensor:
     "The mean class probabilities of `(views, frames, 3, height, width)` bytes, for a model with a `mean` and `std`."
@@ -41,8 +42,10 @@ def probabilities(model: Any, views: Tensor) -> Tensor:
     return torch.cat(logits).float().softmax(dim=1).mean(dim=0).cpu()
 
 
-def named_clips(videos: Paths) -> dict[str, Path]:
-    "The clips in these files and folders, by name."
+def named_clips(videos: Any) -> dict[str, Any]:
+    "The clips in these files and folders, by name. Or an array of frames, or a dictionary of such."
+    if hasattr(videos, "shape") or isinstance(videos, Mapping):
+        return dict(videos) if isinstance(videos, Mapping) else {"video": videos}
     paths = list(dict.fromkeys(clip for path in as_paths(videos) for clip in find_clips(path)))
     if not paths:
         raise InputError(f"There are no videos in {listing(as_paths(videos))}.")
@@ -54,7 +57,7 @@ def best_first(scores: pd.DataFrame, top: int | None = None) -> pd.DataFrame:
     rows = [(video, *item) for video, row in scores.iterrows() for item in row.nlargest(top or len(row)).items()]
     return pd.DataFrame(rows, columns=["video", "label", "score"])
 
-# %% ../../nbs/inference/recognizer.ipynb #342e6f06
+# %% ../../nbs/inference/recognizer.ipynb #60a81d2b
 @dataclass
 class Recognizer:
     "`Recognizer.load(run).classify(video)` gives a table of `video, label, score`."
@@ -70,32 +73,30 @@ class Recognizer:
 
     @classmethod
     def load(cls, run: str | Path) -> "Recognizer":
-        config = read_config(run := Path(run), "recognizer")
+        config = Run(run).open("recognizer")
         with reading(run, "a run (its config.json is damaged)"):
             model = rebuild(config["model"])
             rest = (config["classes"], View(**config["view"]), config["views"])
-            if not config["finished"]:
-                log.warning(f"{run} has not finished training. --resume will finish it.")
-        load_weights(model, run)
+        Run(run).load_weights(model)
         return cls(model.to(best_device()), *rest)
 
-    def score(self, path: Path, views: str | None = None) -> pd.Series:
+    def score(self, path: Any, views: str | None = None) -> pd.Series:
         "The probability of each class for one clip."
         shown = fixed_views(Clip(path), self.view, views or self.views)
         return pd.Series(probabilities(self.fast, shown).tolist(), self.classes)
 
-    def scores(self, videos: Paths, views: str | None = None) -> pd.DataFrame:
+    def scores(self, videos: Any, views: str | None = None) -> pd.DataFrame:
         "A row for each clip and a column for each class."
         return pd.DataFrame({name: self.score(path, views) for name, path in named_clips(videos).items()}).T
 
-    def classify(self, videos: Paths, views: str | None = None, top: int | None = None) -> pd.DataFrame:
+    def classify(self, videos: Any, views: str | None = None, top: int | None = None) -> pd.DataFrame:
         "Every class for each clip, or the `top` few, best first."
         return best_first(self.scores(videos, views), top)
 
-# %% ../../nbs/inference/recognizer.ipynb #e1ad21d4
+# %% ../../nbs/inference/recognizer.ipynb #721b6482
 def _accuracy(run: Path, scores: pd.DataFrame, paths: dict[str, Path], labelled: pd.DataFrame) -> dict[str, Any]:
     label_of = dict(zip(labelled["path"].map(Path.resolve), labelled["label"]))
-    trained = set(seen_by(run).values())
+    trained = set(Run(run).seen().values())
     known = [name for name in scores.index if paths[name].resolve() in label_of]
     unseen = [name for name in known if checksum(paths[name]) not in trained]
     if not known:

@@ -70,10 +70,13 @@ def write_detections(
         write_output(target, text, overwrite)
     return paths
 
-# %% ../../nbs/io/detections.ipynb #5b1105cd
-def read_detections(path: str | Path, encoding: str | None = None) -> pd.DataFrame:
-    "A CSV with a `score` column, or ActivityNet's results JSON."
-    if (path := Path(path)).suffix.lower() == ".json":
+# %% ../../nbs/io/detections.ipynb #4af76856
+def read_detections(path: str | Path | pd.DataFrame, encoding: str | None = None) -> pd.DataFrame:
+    "A table or a CSV with a `score` column, or ActivityNet's results JSON."
+    if isinstance(path, pd.DataFrame):
+        with reading("The detections", "a table"):
+            found, path = path[DETECTION_COLUMNS].astype({"video": str, "label": str}), "The detections"
+    elif (path := Path(path)).suffix.lower() == ".json":
         with reading(path, "detections"):
             results = json.loads(read_text(path, encoding))["results"]
             rows = [

@@ -44,7 +44,7 @@ def read_text(path: Path, encoding: str | None = None, advice: str = _NAME_IT) -
                 f"{path} is not in the {encoding or 'UTF-8'} encoding. Save it as UTF-8{advice}."
             ) from None
 
-# %% ../../nbs/io/sheets.ipynb #3f2cc66a
+# %% ../../nbs/io/sheets.ipynb #12c014ae
 def header_key(text: str) -> str:
     "Lower-case words joined by underscores."
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold()))
@@ -54,7 +54,7 @@ def names(cells: pd.Series) -> pd.Series:
     "Cells as names, without the apostrophe that guards a formula."
     return cells.map({text: unguard(text) for text in cells.unique()}).astype(str)
 
-
+# %% ../../nbs/io/sheets.ipynb #64b72f7a
 @dataclass
 class Sheet:
     "A table of text. Its index is the row numbers, and its columns are the keys of its `header`."
@@ -72,6 +72,19 @@ class Sheet:
     def of(cls, name: str, header: list[str], rows: dict[int, list[str]], **more: Any) -> "Sheet":
         keys = [header_key(text) for text in header]
         return cls(name, header, pd.DataFrame(list(rows.values()), list(rows), keys, dtype=str), **more)
+
+    @classmethod
+    def from_frame(cls, name: str, frame: pd.DataFrame) -> "Sheet":
+        "A DataFrame's rows, numbered from 0. An index that has a name counts as a column."
+
+        def text(value: Any) -> str:
+            value = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+            return "" if pd.isna(value) is True else str(value).removesuffix(".0" * isinstance(value, float)).strip()
+
+        frame = frame.reset_index(drop=not any(frame.index.names) or frame.index.name in frame.columns)
+        return cls.of(
+            name, list(map(str, frame.columns)), dict(enumerate(frame.astype(object).map(text).to_numpy().tolist()))
+        )
 
     @property
     def keys(self) -> list[str]:

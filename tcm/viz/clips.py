@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_confusion', 'plot_clip_cam', 'plot_gain']
 
-# %% ../../nbs/viz/clips.ipynb #2
+# %% ../../nbs/viz/clips.ipynb #22c5cb86
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import seaborn
 
 from ..dmtnet import normalise
 from ..inference.recognizer import Recognizer
-from ..inference.views import Clip, fixed_views
+from ..inference.views import fixed_views
+from ..io.clips import Clip
 from ..metrics.clips import confusion
 from .gradcam import clip_activation, plot_heat
 from .style import Picture, canvas, shorten

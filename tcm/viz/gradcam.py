@@ -66,7 +66,7 @@ def clip_activation(model: Any, clips: Tensor, score: Callable[[Tensor], Tensor]
     maps = next((maps for maps in seen[::-1] if maps.shape[2] >= 4), seen[0])
     return class_activation(maps, torch.autograd.grad(total, maps)[0])
 
-# %% ../../nbs/viz/gradcam.ipynb #9
+# %% ../../nbs/viz/gradcam.ipynb #599c1f34
 def feature_gradient(detector: Detector, features: Features, label: str, start: float, end: float) -> Tensor:
     "How the detection's score grows with each raw feature channel."
     framing, device = detector.framing, next(detector.model.parameters()).device
@@ -85,9 +85,9 @@ def feature_gradient(detector: Detector, features: Features, label: str, start: 
     output = detector.model(values.requires_grad_().mT, mask.expand(8, -1))
     anchor = temporal_iou(span - first, output.anchors.cpu().numpy()).argmax()
     (gradient,) = torch.autograd.grad(output.anchor_classes[:, anchor, detector.classes.index(label)].sum(), values)
-    return (gradient[:, inside].sum((0, 1)).cpu() / torch.tensor(framing.scaler.spread))[: framing.scaler.channels]
+    return (gradient[:, inside].sum((0, 1)).cpu() / torch.tensor(framing.scaler.std))[: framing.scaler.channels]
 
-# %% ../../nbs/viz/gradcam.ipynb #5fd04ec4
+# %% ../../nbs/viz/gradcam.ipynb #929a74db
 def _image_activation(network: Any, frames: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
     seen: list[Tensor] = []
     prefix = getattr(network, "num_prefix_tokens", None)
@@ -121,7 +121,7 @@ def extractor_activation(extractor: Extractor, video: str | Path, times: np.ndar
     heat = clip_activation(network, frames.unflatten(0, wanted.shape), lambda found: (found @ direction).sum())
     return heat[len(taps) // 2 :: len(taps)]
 
-
+# %% ../../nbs/viz/gradcam.ipynb #6fd69fa7
 def plot_detection_cam(
     detector: Detector, video: str | Path, detection: Any, features: Features | None = None
 ) -> Picture:

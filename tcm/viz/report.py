@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['render', 'report']
 
-# %% ../../nbs/viz/report.ipynb #750d5807
+# %% ../../nbs/viz/report.ipynb #583dcb5b
 import base64
 import io
 import warnings
@@ -17,23 +17,23 @@ import matplotlib
 import pandas as pd
 
 from ..core.errors import InputError, counted, listing, log, progress
-from ..core.files import Paths
 from ..core.outputs import claim, write_output
 from ..features import Features
 from ..inference.detector import Detector, join
 from ..inference.held_out import already_seen
-from ..io.dataset import find_inputs, is_video
+from ..io.dataset import Inputs, find_inputs, is_video
 from ..io.feature_files import Source
+from ..io.labels.read import load_truth, name_of
 from ..io.labels.table import LabelOptions
 from ..io.names import match_names, name_key
 from ..metrics.diagnosis import class_table, recall_by_length, verdicts
-from ..metrics.protocols import choose_split, load_truth, truth_of
+from ..metrics.protocols import choose_split, truth_of
 from .curves import plot_classes, plot_lengths, plot_verdicts
 from .gradcam import plot_detection_cam
 from .style import Picture
 from .timeline import plot_timeline
 
-# %% ../../nbs/viz/report.ipynb #9d2da993
+# %% ../../nbs/viz/report.ipynb #83bd54ee
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Detections of {{ run }}</title>
@@ -73,7 +73,7 @@ boundaries</em> overlap the right action too little. <em>Background</em> is none
 </html>
 """
 
-
+# %% ../../nbs/viz/report.ipynb #362149e5
 def _embed(picture: Picture) -> str:
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
@@ -96,15 +96,19 @@ def render(truth: pd.DataFrame, found: pd.DataFrame, threshold: float, **parts: 
     environment.filters |= {"embed": _embed, "percent": lambda value: "–" if pd.isna(value) else f"{value:.1f}%"}
     return environment.from_string(_PAGE).render(parts, threshold=threshold, n_found=len(short))
 
-# %% ../../nbs/viz/report.ipynb #ca61bd91
+# %% ../../nbs/viz/report.ipynb #d8f9e4c4
 def _choose(
-    run: Path, sources: dict[str, Source], labels: str | Path | None, split: str | None, options: LabelOptions | None
+    run: Path,
+    sources: dict[str, Source],
+    labels: str | Path | pd.DataFrame | None,
+    split: str | None,
+    options: LabelOptions | None,
 ) -> tuple[pd.DataFrame, str, list[str]]:
     own, preset = load_truth(run)
-    given = load_truth(labels, options, preset)[0] if labels else own
+    given = load_truth(labels, options, preset)[0] if labels is not None else own
     names = match_names(given.videos(), sources)
-    if not names and labels:
-        raise InputError(f"{labels} names {listing(given.videos())}, but the inputs are {listing(sources)}.")
+    if not names and labels is not None:
+        raise InputError(f"{name_of(labels)} names {listing(given.videos())}, but the inputs are {listing(sources)}.")
     has_held_out = given.videos("test") or given.videos("val")
     chosen, videos = choose_split(given, split) if split or has_held_out else ("held-out", given.videos())
     present = {names[video]: sources[names[video]] for video in videos if video in names}
@@ -121,23 +125,24 @@ def _choose(
     truth = truth.assign(video=truth["video"].map(names))
     return truth.assign(label=[spelled.get(name_key(name), name) for name in truth["label"]]), chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #a1c73375
+# %% ../../nbs/viz/report.ipynb #6b2c383c
 def report(
     run: str | Path,
-    inputs: Paths,
+    inputs: Inputs,
     out: str | Path,
-    labels: str | Path | None = None,  # The run's own by default
+    labels: str | Path | pd.DataFrame | None = None,  # The run's own by default
     rate: float | None = None,
     split: str | None = None,
     options: LabelOptions | None = None,
     most_videos: int = 30,  # To draw timelines for. All are scored
     overwrite: bool = False,
+    model: Any = None,  # The run's class, if it is your own
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{out} must end in .html.")
     claim([Path(out)], overwrite)
-    detector, sources = Detector.load(run), find_inputs(inputs)
+    detector, sources = Detector.load(run, model=model), find_inputs(inputs)
     truth, split, names = _choose(Path(run), sources, labels, split, options)
     tables, timelines, drawn, failures = {}, dict[str, Picture](), dict[str, Features](), []
     for name in progress(names, "Detecting"):

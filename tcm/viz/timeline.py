@@ -19,7 +19,7 @@ from ..io.video import frames_at
 from ..metrics.diagnosis import verdicts
 from .style import PALETTE, VERDICT_COLOURS, Picture, canvas, shorten
 
-# %% ../../nbs/viz/timeline.ipynb #ca34907d
+# %% ../../nbs/viz/timeline.ipynb #fcd0381d
 def clock_time(seconds: float, _: Any = None) -> str:
     "As a video player would show it."
     minutes, rest = divmod(round(seconds, 1), 60)
@@ -41,7 +41,7 @@ def _draw_lanes(axes: Any, bars: pd.DataFrame, lanes: list[str], since: float, u
     axes.xaxis.set_major_locator(MultipleLocator(next((step for step in steps if step * 12 > until - since), 3600)))
     axes.xaxis.set_major_formatter(FuncFormatter(clock_time))
 
-
+# %% ../../nbs/viz/timeline.ipynb #3e1ee7ec
 def plot_timeline(
     truth: pd.DataFrame | None,  # One video's labels, if it has any
     found: pd.DataFrame,  # Its detections

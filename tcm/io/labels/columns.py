@@ -110,7 +110,7 @@ def count_roles(keys: list[str], chosen: Mapping[str, str]) -> int:
     named = {role for role, name in chosen.items() if header_key(name) in keys}
     return len(({role_of(key)[0] for key in keys} | named) - {""})
 
-# %% ../../../nbs/io/labels/columns.ipynb #38b9a3e6
+# %% ../../../nbs/io/labels/columns.ipynb #aba9f140
 def named_column(sheet: Sheet, name: str) -> int:
     "The position of the column that the user calls `name`."
     if name in sheet.header or header_key(name) in sheet.keys:
@@ -127,7 +127,7 @@ def _agree(sheet: Sheet, first: int, second: int) -> bool:
     seconds = [in_seconds(numbers.iloc[:, k], sheet.column(n), unit) for k, (n, unit) in enumerate(units.items())]
     return units[first] != units[second] and np.allclose(seconds[0], seconds[1], atol=0.01, rtol=0)
 
-
+# %% ../../../nbs/io/labels/columns.ipynb #034ba429
 def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = ()) -> dict[str, int]:
     "The position of the column for each role that has one."
     if unknown := [role for role in chosen if role not in HEADERS]:
