@@ -81,7 +81,7 @@ class DetectorSettings(Settings):
             raise InputError("`model` must be MCMNet or a subclass of it: the class, and not an instance.")
         return create_model("DetectorSettings", __base__=cls, model=(model_part(model, ranges=_RANGES), ...))
 
-# %% ../../nbs/12_train_detector.ipynb #459565bb
+# %% ../../nbs/12_train_detector.ipynb #1d212f28
 def _resolve(
     kind: type[DetectorSettings], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]
 ) -> tuple[DetectorSettings, Framing]:
@@ -90,7 +90,8 @@ def _resolve(
     for name in spans.keys() & given.keys():
         if not 1 <= max(spans[name]) / given[name] <= LIMITS["model steps"]:
             raise InputError(f"The setting {name} cannot be {given[name]:g}, for videos of up to {max(spans[name]):g}.")
-    chosen = detector_defaults(features, segments, given) | (PAPER_SIZE if given.get("size") == "paper" else {}) | given
+    size: dict[str, Any] = PAPER_SIZE | {"learning_rate": 2e-3} if given.get("size") == "paper" else {}
+    chosen = detector_defaults(features, segments, given) | size | given
     chosen |= kind.flatten(saved) | {name: saved[name] for name in ("window", "step") if saved.get(name)}
     scaler = scaler_from_config(saved["scaler"]) if saved else fit_scaler(features, chosen["motion"])
     settings = kind.resolve(chosen, {"in_channels": len(scaler.mean), "n_classes": len(dataset.classes)})

@@ -49,13 +49,13 @@ class Batches:
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         return self.batch(index, np.random.default_rng([self.seed, self.epoch, self.rank, index]))
 
-# %% ../../nbs/10_loop.ipynb #39c15491
+# %% ../../nbs/10_loop.ipynb #29e3d413
 class Schedule(Part):
     "How long to train, and how."
 
     epochs: int = setting(..., "Passes over the data", ge=1, le=10**6)
     batch_size: int = setting(..., "Windows or clips in an update, over all processes", ge=1, le=16_384)
-    learning_rate: float = setting(2e-3, "At its highest", gt=0)
+    learning_rate: float = setting(4e-3, "At its highest", gt=0)
     drops: NonNegativeInt | tuple[NonNegativeInt, ...] | Literal["every"] | None = setting(
         None, "Epochs at which the rate drops tenfold, such as `20,40` or `every`; `none` for a cosine"
     )
