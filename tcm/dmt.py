@@ -65,7 +65,7 @@ class _Mix(torch.autograd.Function):
         of_sides = [(gradient[write] * clips[read]).sum((3, 4)) for read, write in context.shifts]
         return of_clips, None, (gradient * clips).sum((3, 4)), *of_sides
 
-# %% ../nbs/08_dmt.ipynb #b091a4a9
+# %% ../nbs/08_dmt.ipynb #a64e5c0c
 class DMT(nn.Module):
     "Mixes `(batch * n_frames, channels, height, width)` over time, and returns the same shape."
 
@@ -73,9 +73,9 @@ class DMT(nn.Module):
         self,
         channels: int,
         n_frames: int,
-        gamma: float = 1 / 8,  # The share of the channels in each group (Table 4)
+        gamma: float = 1 / 8,  # The fraction of the channels in each group (Table 4)
         n_kernels: int = 2,  # Groups, with dilations from 1 to this (Table 4)
-        use_attention: bool = True,  # Table 5
+        use_attention: bool = True,  # The attention step (Table 5)
         use_dilations: bool = True,  # The multi-dilation step (Table 5)
         gated_kernels: bool = True,  # Kernels are written from the gated features; TAM uses the ungated ones
     ):

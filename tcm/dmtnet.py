@@ -39,7 +39,7 @@ def insert_dmt(resnet: nn.Module, n_frames: int, **settings: Any) -> None:
         if list(dmt.parameters()):
             block.act1 = nn.Sequential(block.act1, dmt)
 
-# %% ../nbs/09_dmtnet.ipynb #a051c458
+# %% ../nbs/09_dmtnet.ipynb #7c0d6cd0
 class DMTNet(nn.Module):
     "Classifies clips of shape `(batch, n_frames, 3, height, width)`, normalised by its `mean` and `std`."
 
@@ -47,7 +47,7 @@ class DMTNet(nn.Module):
         self,
         n_classes: int,
         n_frames: int = 8,
-        backbone: str = "resnet50",  # The name of a timm ResNet
+        backbone: str = "resnet50",  # The name of a timm ResNet. The trainer also takes `tiny`
         pretrained: bool | str | Path = True,  # ImageNet weights: from the hub, from this file, or none
         dropout: float = 0.5,  # Before the head
         backbone_arguments: dict[str, Any] | None = None,  # For timm, such as `layers` and `channels`

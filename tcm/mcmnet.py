@@ -29,7 +29,7 @@ class Output(NamedTuple):
     end: Tensor  # (batch, steps): the paper's p_e
     step_classes: Tensor  # (batch, classes, steps)
 
-# %% ../nbs/04_mcmnet.ipynb #c6f8b92d
+# %% ../nbs/04_mcmnet.ipynb #b5f0e080
 class MCMNet(nn.Module):
     "The multi-scale context modelling network."
 
@@ -44,13 +44,13 @@ class MCMNet(nn.Module):
         expansion: int = 2,  # Widening inside a Local block
         high_factor: float = 2.0,  # Attenuation of the high stream (Table 7)
         low_factor: float = 1.5,  # Attenuation of the low stream (Table 7)
-        use_reduction: bool = True,  # Tables 3 and 4. Off means factors of 1
-        use_global: bool = True,  # Tables 3 and 4
-        use_local: bool = True,  # Tables 3 and 4
-        use_aggregation: bool = True,  # Tables 3 and 4
-        use_expansion: bool = True,  # Tables 5 and 6
-        use_fixation: bool = True,  # Tables 5 and 6
-        ie_pairs: int = 4,  # Table 8
+        use_reduction: bool = True,  # MRCA's Reduction (Tables 3 and 4). Off means factors of 1
+        use_global: bool = True,  # MRCA's Global (Tables 3 and 4)
+        use_local: bool = True,  # MRCA's Local (Tables 3 and 4)
+        use_aggregation: bool = True,  # MRCA's Aggregation (Tables 3 and 4)
+        use_expansion: bool = True,  # IE's Expansion blocks (Tables 5 and 6)
+        use_fixation: bool = True,  # IE's Fixation blocks (Tables 5 and 6)
+        ie_pairs: int = 4,  # Pairs of those blocks (Table 8)
         longest_anchor: int | None = 128,  # In steps; None for no limit
         anchor_density: int | None = 4,  # Lengths in each doubling; None for every anchor
         context: float = 0.5,  # Anchor lengths seen on each side of an anchor
