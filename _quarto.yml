@@ -52,12 +52,12 @@ website:
           - 12_train_detector.ipynb
           - 13_clip_batches.ipynb
           - 14_train_recognizer.ipynb
-          - 15_flops.ipynb
+          - 17_flops.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
       - section: Results
         contents:
-          - 16_results.ipynb
+          - 18_results.ipynb
           - guides/departures.ipynb
           - benchmarks/accuracy.ipynb
           - benchmarks/speed.ipynb
