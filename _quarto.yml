@@ -52,6 +52,8 @@ website:
           - 12_train_detector.ipynb
           - 13_clip_batches.ipynb
           - 14_train_recognizer.ipynb
+          - 15_encoder.ipynb
+          - 16_joined.ipynb
           - 17_flops.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
@@ -60,6 +62,7 @@ website:
           - 18_results.ipynb
           - guides/departures.ipynb
           - benchmarks/accuracy.ipynb
+          - benchmarks/pixels.ipynb
           - benchmarks/speed.ipynb
           - benchmarks/ablations.ipynb
           - benchmarks/rules.ipynb

@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../nbs/demo.ipynb #7a722180
+# %% ../nbs/demo.ipynb #981c8326
 from pathlib import Path
 from typing import Any
 
 from .core.errors import InputError, log
 from .core.files import atomic
-from .generated import render_action_clips, render_videos
+from .generated import render_videos
 from .inference.evaluate import evaluate
 from .io.detections import write_detections
 from .train.detector import train_detector
-from .train.recognizer import train_recognizer
 from .viz.report import report
 from .viz.timeline import plot_timeline
 
-# %% ../nbs/demo.ipynb #297e430d
+# %% ../nbs/demo.ipynb #e0a96cfb
 def demo(out: str | Path | None = None) -> dict[str, Any]:
     "Run it in `out`, or in a new `tcm-demo` folder, and return the scores on the unseen videos."
     free = (path for path in (Path("tcm-demo" + f"-{n}" * (n > 1)) for n in range(1, 10_000)) if not path.exists())
@@ -27,21 +26,13 @@ def demo(out: str | Path | None = None) -> dict[str, Any]:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Choose another --out.")
 
-    log.info(f"1 of 4: generating clips and videos in {folder}")
-    render_action_clips(folder / "clips", {"train": 16})
+    log.info(f"1 of 3: generating videos in {folder}")
     labels = render_videos(folder, {"train": 12, "test": 4})
 
-    log.info("\n2 of 4: training a tiny DMTNet on the clips")
-    # So narrow a network needs all its channels to look through time.
-    settings: dict[str, Any] = {"gamma": 0.5, "epochs": 40, "batch_size": 32, "device_batch": 32, "learning_rate": 0.01}
-    train_recognizer(folder / "clips", folder / "recognizer", backbone="tiny", flip=False, **settings)
+    log.info("\n2 of 3: training an encoder and MCMNet together")
+    detector = train_detector(folder / "videos", folder / "labels.csv", folder / "run", encoder="learn", epochs=4)
 
-    log.info("\n3 of 4: extracting features with it, and training MCMNet")
-    detector = train_detector(
-        folder / "videos", folder / "labels.csv", folder / "run", backbone=folder / "recognizer", epochs=6
-    )
-
-    log.info("\n4 of 4: detecting in videos that neither model has seen")
+    log.info("\n3 of 3: detecting in videos that they have not seen")
     unseen = sorted((folder / "videos").glob("test*.mp4"))
     found = detector.detect(unseen, threshold=0)
     short = found[found["score"] >= detector.threshold]

@@ -65,7 +65,7 @@ class _Mix(torch.autograd.Function):
         of_sides = [(gradient[write] * clips[read]).sum((3, 4)) for read, write in context.shifts]
         return of_clips, None, (gradient * clips).sum((3, 4)), *of_sides
 
-# %% ../nbs/08_dmt.ipynb #a64e5c0c
+# %% ../nbs/08_dmt.ipynb #7e6de58b
 class DMT(nn.Module):
     "Mixes `(batch * n_frames, channels, height, width)` over time, and returns the same shape."
 
@@ -87,23 +87,41 @@ class DMT(nn.Module):
         self.attention = attention_network(channels) if use_attention else None
         self.kernels = nn.ModuleList(kernel_network(n_frames) for _ in range(n_kernels if use_dilations else 0))
 
+    @torch.no_grad()
+    def start_as_identity(self) -> None:
+        "Make every gate one half and every kernel nearly (0, 1, 0), whatever the input and the norms' statistics."
+        if self.attention is not None:
+            self.attention.get_parameter("3.weight").zero_()
+        for network in self.kernels:
+            network.get_parameter("1.weight").zero_()
+            network.get_parameter("1.bias").fill_(1)
+            network.get_parameter("3.weight")[1] += 5 / (2 * self.n_frames)
+
+    def taps(self, network: Any, histories: Tensor) -> Tensor:
+        "`(batch, frames, channels)` to `(3, batch, frames, channels)`. All of a clip's frames share one kernel."
+        kernels = network(histories.mT.flatten(0, 1)).view(len(histories), 1, -1, 3)
+        return kernels.movedim(3, 0).expand(3, *histories.shape)
+
+    def mix(self, clips: Tensor) -> Tensor:
+        "For `(batch, frames, channels, height, width)`."
+        summary = clips.mean((3, 4))
+        gate = torch.ones_like(summary) if self.attention is None else self.attention(summary.mT).mT.contiguous()
+        histories = summary * gate if self.gated_kernels else summary
+        centre, sides, shifts = gate.clone(), [], []
+        for group, network in enumerate(self.kernels):
+            part = slice(group * self.group_size, (group + 1) * self.group_size)
+            before, now, after = self.taps(network, histories[..., part])
+            centre[..., part] = gate[..., part] * now
+            for (read, write), tap in zip(_group_shifts(part, group + 1), (before, after)):
+                shifts.append((read, write))
+                sides.append((gate[read] * tap[write[:2]]).to(clips.dtype))
+        return _Mix.apply(clips, shifts, centre.to(clips.dtype), *sides)
+
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4 or x.shape[0] % self.n_frames or x.shape[1] != self.channels:
             expected = f"(batch * {self.n_frames}, {self.channels}, height, width)"
             raise ValueError(f"DMT expected {expected}, but got {tuple(x.shape)}.")
-        summary = x.mean((2, 3)).unflatten(0, (-1, self.n_frames))  # (batch, frames, channels)
-        gate = torch.ones_like(summary) if self.attention is None else self.attention(summary.mT).mT.contiguous()
-        histories = (summary * gate if self.gated_kernels else summary).mT
-        centre, sides, shifts = gate.clone(), [], []
-        for group, network in enumerate(self.kernels):
-            part = slice(group * self.group_size, (group + 1) * self.group_size)
-            before, now, after = network(histories[:, part].flatten(0, 1)).view(-1, 1, self.group_size, 3).unbind(-1)
-            centre[..., part] = gate[..., part] * now
-            for shift, tap in zip(_group_shifts(part, group + 1), (before, after)):
-                shifts.append(shift)
-                sides.append((gate[shift[0]] * tap).to(x.dtype))
-        mixed = _Mix.apply(x.unflatten(0, (-1, self.n_frames)), shifts, centre.to(x.dtype), *sides)
-        return mixed.flatten(0, 1)
+        return self.mix(x.unflatten(0, (-1, self.n_frames))).flatten(0, 1)
 
 # %% ../nbs/08_dmt.ipynb #b02c473a
 TAM: dict[str, Any] = {"gamma": 1.0, "n_kernels": 1, "gated_kernels": False}

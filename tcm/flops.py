@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['count_flops', 'detector_gflops', 'recognizer_gflops', 'run_gflops']
 
-# %% ../nbs/17_flops.ipynb #7866a260
+# %% ../nbs/17_flops.ipynb #257e1771
 import math
 import warnings
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .core.files import read_config
 from .dmtnet import DMTNet, rebuild
+from .encoder import Encoder
 from .mcmnet import MCMNet
 
 with warnings.catch_warnings():
@@ -24,9 +25,9 @@ with warnings.catch_warnings():
     from fvcore.nn import FlopCountAnalysis
     from fvcore.nn.jit_handles import get_shape
 
-# %% ../nbs/17_flops.ipynb #ae71db21
+# %% ../nbs/17_flops.ipynb #07ab83a2
 _CHEAP = "add add_ avg_pool2d clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
-_CHEAP += " sigmoid softmax sub sum unflatten"
+_CHEAP += " sigmoid softmax sub sum unflatten div_ expand_as movedim mul_ numpy_T repeat sub_ unfold"
 
 
 def _attention(inputs: list[Any], outputs: list[Any]) -> int:
@@ -63,7 +64,7 @@ def count_flops(model: nn.Module, *inputs: Tensor) -> pd.Series:
         raise NotImplementedError(f"These operators would be counted as zero: {sorted(unknown)}")
     return pd.Series(counts)
 
-# %% ../nbs/17_flops.ipynb #b6069403
+# %% ../nbs/17_flops.ipynb #0dc002f2
 _PARTS = {
     "stems": ["high_stem", "low_stem"],
     "MRCA": ["high", "low"],
@@ -88,5 +89,9 @@ def run_gflops(run: str | Path) -> float:
     "For one window or one clip of a run of either kind."
     config = read_config(Path(run), "detector", "recognizer")
     if config["kind"] == "detector":
-        return detector_gflops(MCMNet(**config["model"]), config["window"])["total"]
+        total = detector_gflops(MCMNet(**config["model"]), config["window"])["total"]
+        if "reader" in config:  # a learned encoder counts too, though a frozen extractor does not
+            pictures = torch.zeros(1, config["window"], 5, *config["reader"]["size"])
+            total += count_flops(Encoder(**config["encoder"]), pictures)[""] / 1e9
+        return total
     return recognizer_gflops(rebuild(config["model"]), config["view"]["size"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from helpers import ROOT
 
-MODELS = ["mrca", "ie", "norm_location", "mcmnet", "losses", "dmt", "dmtnet"]
+MODELS = ["mrca", "ie", "norm_location", "mcmnet", "losses", "dmt", "dmtnet", "encoder"]
 LAYERS = [
     ["core", "features", *MODELS],
     ["io", "generated"],

@@ -14,7 +14,7 @@ from tcm.core.errors import InputError
 from tcm.inference.extractor import Extractor
 from tcm.inference.views import View
 from tcm.io import video
-from tcm.io.clips import Clip, find_clips
+from tcm.io.clips import Clip, find_clips, keep_frames
 from tcm.io.video import Sampler, frames_at, measure, survey
 
 CODECS = {"mp4": "libx264", "MOV": "libx264", "m4v": "libx264", "avi": "libx264", "AVI": "mpeg4", "mkv": "libx264"}
@@ -95,7 +95,7 @@ def test_times_count_from_the_start_of_the_file(tmp_path, name, sound_start):
     assert numbers(Sampler(path, 1, 48)) == pytest.approx([0, 0, 0, 12, 37, 62, 87, 99][: 7 + (name == "a.ts")], abs=1)
     clip, frames = Clip(path), np.array([0, 30, 99])
     assert numbers(clip.pictures(frames, 48)) == [0, 30, 99]
-    clip.keep(100, 48)
+    keep_frames([clip], 100, 48)
     assert numbers(clip.kept) == list(range(100))
 
 

@@ -56,7 +56,18 @@ def test_weights_from_a_local_file_and_a_probe_that_sees_no_motion(tcm, clips, t
     weights = timm.create_model("resnet18").state_dict()
     save_file(weights, path := tmp_path / "resnet18.safetensors")
     assert torch.equal(DMTNet(2, backbone="resnet18", pretrained=path).backbone.conv1.weight, weights["conv1.weight"])
-    said = tcm("train-clips", clips, "--out", tmp_path / "run", "--epochs", 1, "--set", f"pretrained={path}")
+    said = tcm(
+        "train-clips",
+        clips,
+        "--out",
+        tmp_path / "run",
+        "--epochs",
+        1,
+        "--backbone",
+        "resnet18",
+        "--set",
+        f"pretrained={path}",
+    )
     assert "0 stages frozen" in said.err
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #a43fd4ed
+# %% ../../nbs/bench/experiments.ipynb #45582c4b
 import json
 import multiprocessing
 import os
@@ -23,7 +23,7 @@ import pandas as pd
 import torch
 
 from ..core.devices import best_device, has_bfloat16
-from ..core.files import write_table
+from ..core.files import read_config, write_table
 from ..flops import run_gflops
 from ..inference.held_out import classify_held_out, scan_held_out
 from ..io.clips import Clip
@@ -53,7 +53,7 @@ def hardware() -> str:
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else (names or [platform.processor()])[0]
     return name + " with bfloat16" * has_bfloat16(best_device())
 
-# %% ../../nbs/bench/experiments.ipynb #46665a05
+# %% ../../nbs/bench/experiments.ipynb #5959227f
 def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
     began = time.perf_counter()
     detector = train_detector(job.inputs, labels, run, seed=job.seed, **job.settings)
@@ -71,8 +71,13 @@ def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
 def _recognition(job: Job, run: Path) -> dict[str, Any]:
     began = time.perf_counter()
     train_recognizer(job.inputs, run, seed=job.seed, **job.settings)
-    seconds, (tests, scores) = time.perf_counter() - began, classify_held_out(run, job.inputs)
-    variance = class_variance(tests["path"].map(lambda path: Clip(path).total), tests["label"])
+    seconds, (tests, scores) = (
+        time.perf_counter() - began,
+        classify_held_out(run, job.inputs, segments=job.settings.get("segments")),
+    )
+    variance = class_variance(
+        tests["path"].map(lambda clip: (clip if isinstance(clip, Clip) else Clip(clip)).total), tests["label"]
+    )
     by_class = pd.DataFrame({"recall": class_recall(scores, tests["label"]), "variance": variance})
     return accuracies(scores, tests["label"]) | {"train_seconds": seconds, "by_class": by_class.round(1).to_json()}
 
@@ -82,8 +87,10 @@ def run_job(job: Job) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         scores = _detection(job, job.labels, Path(folder)) if job.labels else _recognition(job, Path(folder))
         record = {"source": "measured", "dataset": job.dataset, "variant": job.variant, "seed": job.seed} | scores
+        config = read_config(Path(folder), "detector", "recognizer")
+        record["network"] = config["model"].get("backbone") or config["pixels"]["encoder"] or "frozen"
         record |= {"gflops": run_gflops(folder), "threads": torch.get_num_threads(), "hardware": hardware()}
-    return record | {"settings": json.dumps(job.settings)}
+    return record | {"settings": json.dumps({name: job.settings[name] for name in job.settings if name != "segments"})}
 
 # %% ../../nbs/bench/experiments.ipynb #f963660c
 def measure(path: Path, jobs: Iterable[Job], workers: int | None = None) -> pd.DataFrame:

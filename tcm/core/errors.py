@@ -53,7 +53,7 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     hidden = not log.isEnabledFor(logging.INFO) or os.environ.get("RANK", "0") != "0"
     return tqdm(items, title, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30, **options)
 
-# %% ../../nbs/core/errors.ipynb #81aa7fca
+# %% ../../nbs/core/errors.ipynb #d7fe2eaa
 LIMITS = {
     "classes": 10_000,
     "rows": 20_000_000,
@@ -65,6 +65,7 @@ LIMITS = {
     "values in one array": 4_000_000_000,
     "pixels in a frame": 8192 * 8192,
     "seconds of video": 1_000_000,
+    "bytes of frames": 10_000_000_000,
 }
 
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['digest', 'save_tensors', 'load_tensors', 'migrated', 'StoredRun', 'Run']
 
-# %% ../../nbs/core/run.ipynb #1882b911
+# %% ../../nbs/core/run.ipynb #ec3e9300
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -98,7 +99,7 @@ class StoredRun:
         own = self.videos().query("split == 'train'")["sha256"].to_dict()
         return own | read_config(self.folder, "detector", "recognizer", "extractor").get("seen", {})
 
-# %% ../../nbs/core/run.ipynb #7a5d4e61
+# %% ../../nbs/core/run.ipynb #0406e362
 def _check_free(run: Path, resume: bool) -> None:
     "Refuse a folder that holds anything but features from an earlier attempt, unless its run is being resumed."
     if (run / "config.json").exists():
@@ -122,8 +123,15 @@ def _claim(run: Path, resume: bool, stack: ExitStack) -> None:
     if made:
         stack.push(lambda error, *_: _remove_if_unused(run) if error else None)
     _check_free(run, resume)
+    stack.callback(_drop_cache, run)
     for folder in (run, run / "extractor", run / "features"):
         clear_partials(folder)
+
+
+def _drop_cache(run: Path) -> None:
+    with suppress(InputError):
+        if StoredRun(run).is_finished():
+            shutil.rmtree(run / Run.CACHE, ignore_errors=True)
 
 
 def _remove_if_unused(run: Path) -> None:
@@ -164,9 +172,11 @@ def _check_same(folder: Path, saved: dict[str, Any], checksum: str, given: dict[
         changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
         raise InputError(f"{folder} cannot be resumed with other settings: {changes}.")
 
-# %% ../../nbs/core/run.ipynb #b64eb7e6
+# %% ../../nbs/core/run.ipynb #224c5ffb
 class Run(StoredRun):
     "A run's folder, to be written."
+
+    CACHE = ".tcm-frames"  # A folder of decoded videos, until training has finished
 
     @contextmanager
     def claim(self, resume: bool = False) -> Iterator["Run"]:

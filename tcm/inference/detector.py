@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Scanner', 'check_length', 'Reader', 'Detector', 'join']
 
-# %% ../../nbs/inference/detector.ipynb #ad79671d
+# %% ../../nbs/inference/detector.ipynb #399385bf
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +18,12 @@ import torch
 from ..core.devices import best_device
 from ..core.errors import LIMITS, InputError, reading
 from ..core.run import Run
+from ..encoder import Encoder, JoinedNet
 from ..features import Features, Framing
 from .decode import FLOOR, Decoding
 from .frame_scores import paint_scores
+from .learned import LearnedExtractor
+from .steps import StepReader
 from .stitching import find_actions
 from ..io.dataset import Inputs, find_inputs, is_video, open_like
 from ..io.feature_files import Source
@@ -69,7 +72,7 @@ def check_length(name: object, seconds: float, framing: Framing) -> None:
             f"and the limit is {LIMITS['model steps']:,}. Check the rate and the step, or cut it into parts."
         )
 
-# %% ../../nbs/inference/detector.ipynb #43df963c
+# %% ../../nbs/inference/detector.ipynb #946ac5d7
 Input: TypeAlias = Inputs | np.ndarray | torch.Tensor | pd.DataFrame | Features
 
 
@@ -83,7 +86,11 @@ class Reader(Scanner):
 
     def features(self, source: Source, rate: float | None = None, time_axis: int | None = None) -> Features:
         "Extract a video, or read features and find their clock."
-        if is_video(source):
+        if "reader" in self.config:
+            if not is_video(source):
+                raise InputError(f"{source} is not a video, and this run has learned from pixels. Give the video.")
+            features = self.extractor(source.path)
+        elif is_video(source):
             extractor = self.video_extractor(source)
             self._check_origin(source, extractor.identity)
             features = extractor(source.path)
@@ -114,7 +121,7 @@ class Reader(Scanner):
         named = {"video": given} if isinstance(given, np.ndarray | torch.Tensor | pd.DataFrame | Features) else given
         return ((name, self.features(source, rate)) for name, source in find_inputs(named).items())
 
-# %% ../../nbs/inference/detector.ipynb #cdf4932f
+# %% ../../nbs/inference/detector.ipynb #0b2afdd8
 class Detector(Reader):
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
 
@@ -128,9 +135,19 @@ class Detector(Reader):
             framing = Framing(scaler_from_config(config["scaler"]), config["window"], config["step"])
             parts = ((model or MCMNet)(**config["model"]), config["classes"], framing, Decoding(**config["decoding"]))
             detector = cls(*parts, config["threshold"], Path(run), config, extractor)
-        Run(run).load_weights(detector.model)
-        detector.model.to(best_device())
+            if "reader" in config:
+                reader = StepReader.from_config(config["reader"])
+                detector.extractor = LearnedExtractor(Encoder(**config["encoder"]), reader)
+        Run(run).load_weights(detector.trained)
+        detector.trained.to(best_device())
         return detector
+
+    @property
+    def trained(self) -> MCMNet | JoinedNet:
+        "All that training changed: the `model`, with its encoder if that was learned."
+        if isinstance(self.extractor, LearnedExtractor):
+            return JoinedNet(self.extractor.encoder, self.model).train(self.model.training)
+        return self.model
 
     def detect(self, given: Input, rate: float | None = None, threshold: float | None = None) -> pd.DataFrame:
         "The short list above the run's threshold. `threshold=0` gives the long ranked list that mAP wants."

@@ -20,7 +20,7 @@ from .detector import Detector
 from .recognizer import Recognizer
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #588e12b7
+# %% ../../nbs/inference/export.ipynb #ffa4c188
 def write_onnx(
     model: nn.Module,
     inputs: dict[str, Tensor],
@@ -33,10 +33,8 @@ def write_onnx(
     from onnx_ir.passes.common import NameFixPass  # part of the extra
 
     with torch.no_grad():
-        model.cpu().eval()(*inputs.values())  # builds the anchors' pooling matrix, which then exports as a constant
-        program = torch.onnx.export(
-            model, tuple(inputs.values()), input_names=list(inputs), output_names=outputs, verbose=False
-        )
+        model.cpu().eval()(**inputs)  # builds the anchors' pooling matrix, which then exports as a constant
+        program = torch.onnx.export(model, kwargs=inputs, input_names=list(inputs), output_names=outputs, verbose=False)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this computer
@@ -44,6 +42,13 @@ def write_onnx(
     program.model.metadata_props["tcm"] = notes
     with output(path, overwrite) as partial:
         program.save(partial, external_data=False)
+
+
+def _detector_inputs(detector: Detector) -> dict[str, Tensor]:
+    window, mask = detector.framing.window, torch.ones(1, detector.framing.window).bool()
+    if learned := detector.extractor:
+        return {"pictures": torch.zeros(1, window, 5, *learned.reader.size, dtype=torch.uint8), "mask": mask}
+    return {"features": torch.zeros(1, detector.model.in_channels, window), "mask": mask}
 
 
 def export(run: str | Path, out: str | Path, overwrite: bool = False) -> None:
@@ -56,9 +61,8 @@ def export(run: str | Path, out: str | Path, overwrite: bool = False) -> None:
         raise InputError("Exporting needs the onnx extra. In a clone of tcm, run: pip install '.[onnx]'")
     if config["kind"] == "detector":
         detector = Detector.load(run)
-        window = detector.framing.window
-        inputs = {"features": torch.zeros(1, detector.model.in_channels, window), "mask": torch.ones(1, window).bool()}
-        write_onnx(detector.model, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)
+        model, inputs = detector.trained, _detector_inputs(detector)
+        write_onnx(model, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)
     else:
         recognizer = Recognizer.load(run)
         clips = torch.zeros(1, recognizer.view.n_frames, 3, recognizer.view.size, recognizer.view.size)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #066efac1
+# %% ../../nbs/inference/held_out.ipynb #b69c9635
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..core.errors import InputError, listing, log, progress
 from ..core.files import Paths
 from ..core.run import Run
 from .detector import Detector, join
+from ..io.clip_dataset import segment_clips
 from ..io.clips import clip_fingerprint, read_clips
 from ..io.dataset import Inputs, find_inputs, fingerprint
 from ..io.feature_files import Source
@@ -64,18 +65,24 @@ def scan_held_out(
         )
     return labels, videos, join(found), scores
 
-# %% ../../nbs/inference/held_out.ipynb #78746d7f
+# %% ../../nbs/inference/held_out.ipynb #7dcb30af
 def classify_held_out(
-    run: str | Path, clips: Paths, videos: str | Path | None = None, options: LabelOptions | None = None
+    run: str | Path,
+    clips: Paths,
+    videos: str | Path | None = None,
+    options: LabelOptions | None = None,
+    segments: Any = None,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     "The `test` rows, or else the `val` rows, of the `clips` that the run was trained from, and their scores."
     from tcm.inference.recognizer import Recognizer  # timm is slow to import, and features do not need it
 
-    table, recognizer = read_clips(clips, videos, options), Recognizer.load(run)
+    recognizer = Recognizer.load(run)
+    table = read_clips(clips, videos, options) if segments is None else segment_clips(clips, segments, options, 0)
     if (table["split"] == "").all():
         table["split"] = table["video"].map(Run(run).videos()["split"]).fillna("test")
     rows = table[table["split"] == ("test" if (table["split"] == "test").any() else "val")]
-    if (copies := rows["path"].map(clip_fingerprint).isin(list(Run(run).seen().values()))).any():
+    fingerprints = rows["path"].map(clip_fingerprint) if segments is None else rows["sha256"]
+    if (copies := fingerprints.isin(list(Run(run).seen().values()))).any():
         log.warning(f"These are copies of training clips, and are not scored: {listing(rows['video'][copies])}.")
     if (rows := rows[~copies]).empty:
         raise InputError("Every clip is a training clip, so there is nothing to score.")
@@ -83,8 +90,12 @@ def classify_held_out(
 
 
 def score_recognizer(
-    run: str | Path, clips: Paths, videos: str | Path | None = None, options: LabelOptions | None = None
+    run: str | Path,
+    clips: Paths,
+    videos: str | Path | None = None,
+    options: LabelOptions | None = None,
+    segments: Any = None,
 ) -> dict[str, Any]:
     "Top-1, top-5 and mean class accuracy."
-    rows, scores = classify_held_out(run, clips, videos, options)
+    rows, scores = classify_held_out(run, clips, videos, options, segments)
     return {"clips": len(rows)} | accuracies(scores, rows["label"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #8f3500e8
+# %% ../../nbs/inference/recognizer.ipynb #ebf334f1
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +25,7 @@ from ..core.run import Run
 from ..dmtnet import normalise, rebuild
 from .fused import fuse
 from .views import View, fixed_views, parse_views
+from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips
 from ..io.labels.table import LabelOptions
 from ..io.names import name_key
@@ -57,7 +58,7 @@ def best_first(scores: pd.DataFrame, top: int | None = None) -> pd.DataFrame:
     rows = [(video, *item) for video, row in scores.iterrows() for item in row.nlargest(top or len(row)).items()]
     return pd.DataFrame(rows, columns=["video", "label", "score"])
 
-# %% ../../nbs/inference/recognizer.ipynb #60a81d2b
+# %% ../../nbs/inference/recognizer.ipynb #2026991c
 @dataclass
 class Recognizer:
     "`Recognizer.load(run).classify(video)` gives a table of `video, label, score`."
@@ -82,7 +83,7 @@ class Recognizer:
 
     def score(self, path: Any, views: str | None = None) -> pd.Series:
         "The probability of each class for one clip."
-        shown = fixed_views(Clip(path), self.view, views or self.views)
+        shown = fixed_views(path if isinstance(path, Clip) else Clip(path), self.view, views or self.views)
         return pd.Series(probabilities(self.fast, shown).tolist(), self.classes)
 
     def scores(self, videos: Any, views: str | None = None) -> pd.DataFrame:
@@ -93,12 +94,18 @@ class Recognizer:
         "Every class for each clip, or the `top` few, best first."
         return best_first(self.scores(videos, views), top)
 
-# %% ../../nbs/inference/recognizer.ipynb #721b6482
-def _accuracy(run: Path, scores: pd.DataFrame, paths: dict[str, Path], labelled: pd.DataFrame) -> dict[str, Any]:
+# %% ../../nbs/inference/recognizer.ipynb #189949f3
+def _labels_of(paths: dict[str, Path], labelled: pd.DataFrame) -> pd.DataFrame:
+    "The `label` and `sha256` of each of the clips that has a label, by name."
     label_of = dict(zip(labelled["path"].map(Path.resolve), labelled["label"]))
-    trained = set(Run(run).seen().values())
-    known = [name for name in scores.index if paths[name].resolve() in label_of]
-    unseen = [name for name in known if checksum(paths[name]) not in trained]
+    known = {name: path for name, path in paths.items() if path.resolve() in label_of}
+    rows = [(label_of[path.resolve()], checksum(path)) for path in known.values()]
+    return pd.DataFrame(rows, list(known), ["label", "sha256"])
+
+
+def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[str, Any]:
+    trained, known = set(Run(run).seen().values()), [name for name in scores.index if name in labelled.index]
+    unseen = [name for name in known if labelled["sha256"][name] not in trained]
     if not known:
         raise InputError("None of the classified clips is among the labelled ones. For a list file, see --videos.")
     if len(known) < len(scores):
@@ -106,13 +113,12 @@ def _accuracy(run: Path, scores: pd.DataFrame, paths: dict[str, Path], labelled:
     if len(unseen) < len(known):
         log.warning(f"{len(known) - len(unseen):,} of these clips were trained on, and are not scored.")
     spelled = {name_key(name): name for name in scores.columns}
-    truth = pd.Series({name: label_of[paths[name].resolve()] for name in unseen}, dtype=str)
-    truth = truth.map(lambda label: spelled.get(name_key(label), label))
+    truth = labelled["label"][unseen].map(lambda label: spelled.get(name_key(label), label))
     if strange := set(truth) - set(scores.columns):
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #d71e17ab
+# %% ../../nbs/inference/recognizer.ipynb #4fafbc87
 def classify_files(
     run: str | Path,
     videos: Paths,
@@ -123,16 +129,22 @@ def classify_files(
     root: str | Path | None = None,  # Where a list's clips are; by default, the folder being classified
     options: LabelOptions | None = None,  # For a list file
     overwrite: bool = False,
+    segments: str | Path | None = None,  # Labels with times. Their segments of the `videos` are the clips
 ) -> tuple[dict[str, Any], list[str]]:
     "Write the best classes of every clip that can be read. Returns the accuracies, and a message for each failure."
     if Path(out).suffix.lower() != ".csv" or top < 1:
         raise InputError(f"--out must be a .csv file, and --top at least 1. They are {out} and {top}.")
-    recognizer, paths = Recognizer.load(run), named_clips(videos)
+    if labels and segments:
+        raise InputError("Give --labels or --segments, but not both.")
+    recognizer, labelled = Recognizer.load(run), None
     parse_views(views or recognizer.views)
-    claim([Path(out)], overwrite, [*as_paths(labels or []), *run_files(run)])
-    labelled = None
+    claim([Path(out)], overwrite, [*as_paths(labels or segments or []), *run_files(run)])
+    if segments:
+        labelled = segment_clips(videos, segments, options).set_index("video")
+    paths = named_clips(videos) if labelled is None else labelled["path"].to_dict()
     if labels:
-        labelled = read_clips(labels, root or commonpath([path.absolute().parent for path in paths.values()]), options)
+        root = root or commonpath([path.absolute().parent for path in paths.values()])
+        labelled = _labels_of(paths, read_clips(labels, root, options))
     rows, failures = {}, []
     for name, path in progress(paths.items(), "Classifying"):
         try:
@@ -143,4 +155,4 @@ def classify_files(
         return {}, failures
     write_output(out, table_text(best_first(scores := pd.DataFrame(rows).T, top), float_format="%.6g"), overwrite)
     log.info(f"Wrote the best classes of {counted(len(rows), 'clip')} to {out}.")
-    return ({} if labelled is None else _accuracy(Path(run), scores, paths, labelled)), failures
+    return ({} if labelled is None else _accuracy(Path(run), scores, labelled)), failures

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Inputs', 'INPUT_SUFFIXES', 'find_inputs', 'is_video', 'fingerprint', 'clock_rule', 'open_features',
-           'note_brief_classes', 'match_inputs', 'hold_out', 'drop_leaks', 'assign_splits', 'Dataset',
-           'feature_dataset', 'open_like', 'check']
+           'note_brief_classes', 'match_inputs', 'hold_out', 'drop_leaks', 'assign_splits', 'Dataset', 'Matched',
+           'match_and_split', 'open_dataset', 'feature_dataset', 'open_like', 'check']
 
-# %% ../../nbs/io/dataset.ipynb #65dc2759
+# %% ../../nbs/io/dataset.ipynb #c62585ce
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -43,7 +43,7 @@ from .labels.validation import check_fit
 from .names import match_names
 from .presets import detection_preset
 from .splits import held_out, leaked_copies
-from .video import EXTRACTION_RATE, VIDEO_SUFFIXES, survey
+from .video import VIDEO_SUFFIXES, survey
 
 # %% ../../nbs/io/dataset.ipynb #24492438
 Inputs = Paths | Mapping[str, Any]
@@ -241,7 +241,7 @@ class Dataset:
     def classes(self) -> list[str]:
         return sorted(self.labelled("train")["label"].unique())
 
-# %% ../../nbs/io/dataset.ipynb #bb11538d
+# %% ../../nbs/io/dataset.ipynb #ee8e46e5
 def _extractor_of(features: FeatureSet) -> tuple[str | None, Path | None]:
     "Its identity, and its folder if that is still there."
     example = {features.sidecars[name].get("extractor"): name for name in features}
@@ -257,10 +257,9 @@ def _extractor_of(features: FeatureSet) -> tuple[str | None, Path | None]:
     return None, None
 
 
-def _origin(features: FeatureSet, labels: Labels) -> dict[str, Any]:
+def _origin(features: FeatureSet) -> dict[str, Any]:
     answers, clock = {name for header in features.headers.values() for name in header.answers}, features.common_clock()
-    origin = {"clock": clock and asdict(clock), "columns": features.columns, "answers": sorted(answers)}
-    return origin | {name: getattr(labels, name) for name in ("durations", "frame_rates", "ids", "ambiguous")}
+    return {"clock": clock and asdict(clock), "columns": features.columns, "answers": sorted(answers)}
 
 
 def _checksum(labels: Labels, features: FeatureSet) -> str:
@@ -270,7 +269,56 @@ def _checksum(labels: Labels, features: FeatureSet) -> str:
         total.update(np.ascontiguousarray(video.values).data)
     return total.hexdigest()
 
-# %% ../../nbs/io/dataset.ipynb #35d9e61a
+# %% ../../nbs/io/dataset.ipynb #05594f86
+@dataclass(frozen=True, eq=False)
+class Matched:
+    "Labels that have been matched and split, before any input is opened."
+
+    labels: Labels
+    sources: dict[str, Source]  # Of the `train` and `val` videos
+    fingerprints: dict[str, str]
+    preset: str | None
+    trust_times: bool
+
+    def table(self, durations: Mapping[str, float], rates: Iterable[float], certain: bool) -> pd.DataFrame:
+        "A `Dataset`'s table, once the labels have been held against the inputs."
+        check_fit(self.labels, durations, certain, self.trust_times)
+        note_brief_classes(self.labels, rates)
+        return self.labels.settle().sheet().assign(sha256=self.labels.table["video"].map(self.fingerprints))
+
+    def origin(self) -> dict[str, Any]:
+        known = {name: getattr(self.labels, name) for name in ("durations", "frame_rates", "ids", "ambiguous")}
+        return known | {"preset": self.preset}
+
+
+def match_and_split(
+    inputs: Inputs,
+    labels: str | Path | pd.DataFrame,
+    rate: float | None = None,
+    preset: str | None = None,
+    options: LabelOptions | None = None,
+    seen: Callable[[dict[str, Source]], Mapping[str, str]] = lambda sources: {},  # See `assign_splits`
+    **splitting: Any,  # `recorded` and `validation`, likewise
+) -> Matched:
+    read, sources = match_inputs(inputs, labels, options, rate, preset)
+    read.settle()
+    fingerprints = {name: fingerprint(source) for name, source in sources.items()}
+    assign_splits(read, fingerprints, preset, seen(sources), **splitting)
+    used = {name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))}
+    return Matched(read, used, fingerprints, preset, bool(options and options.trust_times))
+
+# %% ../../nbs/io/dataset.ipynb #2c9e87c3
+def open_dataset(
+    matched: Matched, sources: Mapping[str, Source], rate: float | None, time_axis: int | None = None
+) -> Dataset:
+    "With these feature files for its videos."
+    features = open_features(sources, matched.labels, rate, matched.preset, time_axis)
+    identity, extractor = _extractor_of(features)
+    table = matched.table(features.durations(), [clock.rate for clock in features.clocks.values()], bool(identity))
+    origin = matched.origin() | {"extractor": identity} | _origin(features)
+    return Dataset(table, features, _checksum(matched.labels, features), origin, extractor)
+
+
 def feature_dataset(
     inputs: Inputs,
     labels: str | Path | pd.DataFrame,
@@ -278,23 +326,11 @@ def feature_dataset(
     preset: str | None = None,
     options: LabelOptions | None = None,
     time_axis: int | None = None,
-    extract: Callable[[dict[str, Source]], dict[str, Source]] = dict,  # From videos to their feature files
-    seen: Callable[[dict[str, Source]], Mapping[str, str]] = lambda sources: {},  # See `assign_splits`
-    **splitting: Any,  # `recorded` and `validation`, likewise
+    **splitting: Any,  # For `match_and_split`
 ) -> Dataset:
     "For the detector. Anything that would stop training is raised."
-    read, sources = match_inputs(inputs, labels, options, rate, preset)
-    read.settle()
-    fingerprints = {name: fingerprint(source) for name, source in sources.items()}
-    assign_splits(read, fingerprints, preset, seen(sources), **splitting)
-    used = extract({name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))})
-    features = open_features(used, read, rate, preset, time_axis)
-    identity, extractor = _extractor_of(features)
-    check_fit(read, features.durations(), certain=bool(identity), trust=bool(options and options.trust_times))
-    note_brief_classes(read, [clock.rate for clock in features.clocks.values()])
-    table = read.settle().sheet().assign(sha256=read.table["video"].map(fingerprints))
-    origin = {"preset": preset, "extractor": identity} | _origin(features, read)
-    return Dataset(table, features, _checksum(read, features), origin, extractor)
+    matched = match_and_split(inputs, labels, rate, preset, options, **splitting)
+    return open_dataset(matched, matched.sources, rate, time_axis)
 
 # %% ../../nbs/io/dataset.ipynb #2c654b0c
 def open_like(
@@ -317,24 +353,24 @@ def open_like(
     settle([Problem(str(source), note) for note in opened.headers[name].notes])
     return opened[name]
 
-# %% ../../nbs/io/dataset.ipynb #ca79eacf
+# %% ../../nbs/io/dataset.ipynb #a44ba77d
 def _check_inputs(sources: dict[str, Source], labels: Labels, rate: float | None, *more: Any) -> dict[str, float]:
     "The durations of the inputs that can be read."
-    durations, fingerprints = {}, {}
+    durations, fingerprints, rates = {}, {}, []
     for name, source in progress(sources.items(), "Reading"):
         fingerprints[name] = name
         with noting(labels.problems, source):
             fingerprints[name] = fingerprint(source)
             if is_video(source):
                 durations[name] = (extent := survey(source.path, warn=False)).end
+                rates.append(rate or extent.count / extent.end)
                 if extent.shortfall:
                     labels.problems.append(Problem(str(source), extent.shortfall.removeprefix(f"{source} ")))
     drop_leaks(labels, fingerprints)
     features = open_features(
         {name: source for name, source in sources.items() if not is_video(source)}, labels, rate, *more
     )
-    rates = [clock.rate for clock in features.clocks.values()] + [rate or EXTRACTION_RATE] * len(durations)
-    note_brief_classes(labels, rates)
+    note_brief_classes(labels, rates + [clock.rate for clock in features.clocks.values()])
     return durations | features.durations()
 
 

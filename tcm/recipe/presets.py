@@ -30,7 +30,7 @@ _LONGER = _DENSE | {"epochs": 30, "drops": (20,)}
 DETECTION_SETTINGS = dict.fromkeys(["paper", "charades", "tsu"], _DENSE) | {"activitynet": _ACTIVITYNET}
 DETECTION_SETTINGS |= dict.fromkeys(["multithumos", "thumos14"], _LONGER)
 
-# %% ../../nbs/recipe/presets.ipynb #c1a7632d
+# %% ../../nbs/recipe/presets.ipynb #067cd0e4
 _DMT = {
     "backbone": "resnet50.a1_in1k",
     "size": 224,
@@ -40,7 +40,7 @@ _DMT = {
     "freeze_norms": False,
 }
 _DMT |= {"backbone_share": 1, "smoothing": 0, "weight_decay": 1e-4, "learning_rate": 0.01, "epochs": 50}
-_DMT |= {"flip": True, "probe": False, "dropout": 0.5, "max_norm": 20.0}
+_DMT |= {"whole": False, "crop": "full", "flip": True, "probe": False, "dropout": 0.5, "max_norm": 20.0}
 RECOGNITION_SETTINGS: dict[str, dict[str, Any]] = {
     "finegym99": _DMT | {"learning_rate": 0.002, "drops": (40,)},
     "sthv1": _DMT | {"drops": (20, 40), "weight_decay": 1e-3, "dropout": 0.6},

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keep_in_memory', 'ClipBatches', 'CentreBatches', 'probe', 'fit_head']
 
-# %% ../../nbs/13_clip_batches.ipynb #90ec012a
+# %% ../../nbs/13_clip_batches.ipynb #433a07fb
 import math
 import os
 from collections.abc import Sequence
@@ -19,22 +19,26 @@ from torch import Tensor
 from ..core.devices import autocast, process
 from ..core.errors import progress
 from ..dmtnet import DMTNet, normalise
-from ..inference.views import View, fixed_crops, fixed_views, random_crop, take
-from ..io.clips import Clip
+from ..inference.views import View, fixed_views, random_view
+from ..io.clips import Clip, keep_frames
 from .loop import Batches
 
-# %% ../../nbs/13_clip_batches.ipynb #74b2e600
+# %% ../../nbs/13_clip_batches.ipynb #3af98b82
 def keep_in_memory(clips: Sequence[Clip], view: View, memory: float = 2e9) -> bool:
     "Have the clips keep frames, if `memory` bytes can hold enough of them."
+    by_video: dict[int, list[Clip]] = {}
+    for clip in clips:
+        clip.kept = np.empty(0)  # they may be those of another view
+        by_video.setdefault(id(clip.source), []).append(clip)
     affordable = int(memory / (len(clips) * 3 * view.short_side**2 * 16 / 9))
     wanted = max(clip.total for clip in clips) if view.span else 4 * view.n_frames
     if affordable < (wanted if view.span else wanted // 2):
         return False
-    for clip in progress(clips, "Decoding"):
-        clip.keep(min(wanted, affordable), view.short_side)
+    for own in progress(by_video.values(), "Decoding"):
+        keep_frames(own, min(wanted, affordable), view.shape(view.short_side), view.region)
     return True
 
-# %% ../../nbs/13_clip_batches.ipynb #a9539058
+# %% ../../nbs/13_clip_batches.ipynb #7c64c8b8
 class ClipBatches(Batches):
     "Each epoch is one shuffled pass over the clips, dealt out among the processes."
 
@@ -54,9 +58,7 @@ class ClipBatches(Batches):
         self.workers = 0 if len(clips[0].kept) else min(8, os.cpu_count() or 1)
 
     def example(self, index: int, random: np.random.Generator) -> tuple[Tensor, int]:
-        clip, target, view = self.clips[index], self.targets[index], self.view
-        frames = take(clip, view.frames(clip.total, random.random(view.n_frames)), view.short_side)
-        frames = random_crop(frames, view.size, random)
+        frames, target = random_view(self.clips[index], self.view, random), self.targets[index]
         if (mirror := self.mirrors[target]) is not None and random.random() < 0.5:
             frames, target = frames.flip(-1), mirror
         return frames, target
@@ -104,13 +106,13 @@ def probe(features: np.ndarray, targets: np.ndarray, head: torch.nn.Module) -> n
     folds = PredefinedSplit(np.argsort(np.argsort(targets, kind="stable")) % 3)
     return np.bincount(targets, cross_val_predict(regression, scaled, targets, cv=folds) == targets) / counts
 
-# %% ../../nbs/13_clip_batches.ipynb #2d20eac2
+# %% ../../nbs/13_clip_batches.ipynb #2c038ce2
 def fit_head(model: DMTNet, clips: Sequence[Clip], targets: Sequence[int], view: View) -> np.ndarray:
     "`probe` the model's features of up to 100 clips a class."
     labels, rows, device = np.array(targets), [], next(model.eval().parameters()).device
     chosen = np.concatenate([np.flatnonzero(labels == label)[:100] for label in np.unique(labels)])
     with torch.no_grad(), autocast(device):
         for clip in progress([clips[index] for index in chosen], "Probing"):
-            frames = fixed_crops(take(clip, view.frames(clip.total, 0.5), view.short_side), view.size, 1)
+            frames = fixed_views(clip, view.model_copy(update={"full_crop": False}))
             rows.append(model.features(normalise(frames.to(device), model.mean, model.std)).double().cpu())
     return probe(torch.cat(rows).numpy(), labels[chosen], model.head.get_submodule("1"))

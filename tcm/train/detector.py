@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Windows', 'Recipe', 'DetectorSettings', 'detector_learner', 'train_detector']
 
-# %% ../../nbs/12_train_detector.ipynb #fd5b56fe
+# %% ../../nbs/12_train_detector.ipynb #805a30b3
 import math
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,11 @@ from ..core.devices import once, process, shared_map
 from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log, reading
 from ..core.run import Run
 from ..core.settings import Part, Settings, between, model_part, setting
-from ..features import Framing
+from ..encoder import Encoder
+from ..features import Framing, Scaler
 from ..inference.decode import Decoding
 from ..inference.detector import Detector, check_length, join
-from ..inference.extract import video_dataset
+from ..inference.learned import LearnedExtractor
 from ..io.dataset import Dataset, Inputs
 from ..io.labels.table import LabelOptions
 from ..io.presets import choose
@@ -31,11 +32,15 @@ from ..mcmnet import PAPER_SIZE, MCMNet
 from ..metrics.segments import segment_ap
 from ..norm_location import anchor_grid
 from ..recipe.defaults import detector_defaults, fit_scaler
+from ..recipe.pixel_defaults import pixel_defaults
 from ..recipe.poses import scaler_from_config, scaler_to_config
 from ..recipe.presets import DETECTION_SETTINGS
 from ..recipe.thresholds import choose_threshold
+from .frame_cache import FrameCache
+from .joined import EncoderSettings, FrameBatches, Pixels
 from .loop import Schedule, ValueMetric
 from .saving import RunLearner, fit_run
+from .video_dataset import FOR_FEATURES, video_dataset
 from .windows import Augmentation, WindowBatches
 
 # %% ../../nbs/12_train_detector.ipynb #d52dc29e
@@ -57,7 +62,7 @@ class Recipe(Part):
     weigh_brief: bool = setting(True, "Give classes of brief actions more weight in the loss")
     class_weights: tuple[PositiveFloat, ...] = setting(..., "Each class's weight in the loss, in sorted order")
 
-# %% ../../nbs/12_train_detector.ipynb #6129c901
+# %% ../../nbs/12_train_detector.ipynb #78c6888c
 _RANGES = dict.fromkeys(["width", "fused_width"], between(4, 4096)) | {"depth": between(0, 64), "bins": between(1, 256)}
 _RANGES |= dict.fromkeys(["longest_anchor", "anchor_density"], between(1, 4096) | None)
 _RANGES |= dict.fromkeys(["heads", "expansion"], between(1, 64)) | {"ie_pairs": between(0, 16)}
@@ -67,6 +72,8 @@ _RANGES["head_widths"] = tuple[between(1, 4096), between(1, 4096)]  # type: igno
 
 class DetectorSettings(Settings):
     decided: ClassVar = ("in_channels", "n_classes")
+    pixels: Pixels
+    encoder: EncoderSettings
     model: Part
     windows: Windows
     recipe: Recipe
@@ -81,25 +88,55 @@ class DetectorSettings(Settings):
             raise InputError("`model` must be MCMNet or a subclass of it: the class, and not an instance.")
         return create_model("DetectorSettings", __base__=cls, model=(model_part(model, ranges=_RANGES), ...))
 
-# %% ../../nbs/12_train_detector.ipynb #1d212f28
-def _resolve(
-    kind: type[DetectorSettings], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]
-) -> tuple[DetectorSettings, Framing]:
-    features, segments = dataset.inputs.subset(dataset.videos("train")), dataset.labelled("train")
+    @classmethod
+    def for_encoder(cls, given: dict[str, Any]) -> list[str]:
+        "The names in `given` that only a learned encoder has."
+        owners = cls.owners()
+        return [name for name in given if name in ("jitter", "flip") or owners[name][0] == "encoder"]
+
+# %% ../../nbs/12_train_detector.ipynb #bb07645b
+def _feature_defaults(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    features = dataset.inputs.subset(dataset.videos("train"))
     spans = {"step": features.durations().values(), "stride": [features.lengths[video] for video in features]}
     for name in spans.keys() & given.keys():
         if not 1 <= max(spans[name]) / given[name] <= LIMITS["model steps"]:
             raise InputError(f"The setting {name} cannot be {given[name]:g}, for videos of up to {max(spans[name]):g}.")
-    size: dict[str, Any] = PAPER_SIZE | {"learning_rate": 2e-3} if given.get("size") == "paper" else {}
-    chosen = detector_defaults(features, segments, given) | size | given
-    chosen |= kind.flatten(saved) | {name: saved[name] for name in ("window", "step") if saved.get(name)}
-    scaler = scaler_from_config(saved["scaler"]) if saved else fit_scaler(features, chosen["motion"])
-    settings = kind.resolve(chosen, {"in_channels": len(scaler.mean), "n_classes": len(dataset.classes)})
-    return settings, Framing(
-        scaler, settings.windows.window, None if settings.windows.resize else settings.windows.step
-    )
+    return detector_defaults(features, dataset.labelled("train"), given)
 
-# %% ../../nbs/12_train_detector.ipynb #cc944c8b
+
+def _pixel_defaults(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    reader, every = dataset.inputs.reader, dataset.inputs.durations()
+    if not math.isclose(given.get("step", 1 / reader.rate) * reader.rate, 1):
+        raise InputError(f"These videos were read in steps of {1 / reader.rate:g} s. Give the step to video_dataset.")
+    durations = {video: every[video] for video in dataset.videos("train")}
+    read = {"encoder": "learn", "frame_size": round(math.prod(reader.size) ** 0.5)}
+    read["frame_size"] = max(32, read["frame_size"])
+    return pixel_defaults(dataset.labelled("train"), durations, 1 / reader.rate, given) | read
+
+# %% ../../nbs/12_train_detector.ipynb #7666e302
+def _resolve(
+    kind: type[DetectorSettings], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]
+) -> tuple[DetectorSettings, Framing]:
+    joined = isinstance(dataset.inputs, FrameCache)
+    if not joined and (unused := kind.for_encoder(given)):
+        raise InputError(f"The setting {listing(unused)} is for a learned encoder, and this run has none.")
+    if joined and (unused := [name for name in FOR_FEATURES if given.get(name)]):
+        raise InputError(f"The setting {listing(unused)} is for frozen features, and this run learns an encoder.")
+    size: dict[str, Any] = PAPER_SIZE | {"learning_rate": 2e-3} if given.get("size") == "paper" else {}
+    chosen = (_pixel_defaults if joined else _feature_defaults)(dataset, given) | size
+    chosen |= {name: value for name, value in given.items() if name != "encoder"} | kind.flatten(saved)
+    chosen |= {name: saved[name] for name in ("window", "step") if saved.get(name)}
+    if saved:
+        scaler = scaler_from_config(saved["scaler"])
+    elif joined:  # the encoder ends in a batch norm
+        scaler = Scaler.identity(chosen.get("encoder_widths", EncoderSettings().encoder_widths)[-1])
+    else:
+        scaler = fit_scaler(dataset.inputs.subset(dataset.videos("train")), chosen["motion"])
+    settings = kind.resolve(chosen, {"in_channels": len(scaler.mean), "n_classes": len(dataset.classes)})
+    windows = settings.windows
+    return settings, Framing(scaler, windows.window, None if windows.resize else windows.step)
+
+# %% ../../nbs/12_train_detector.ipynb #5db70768
 def _build(
     model: type[MCMNet], arguments: dict[str, Any], settings: DetectorSettings, framing: Framing, dataset: Dataset
 ) -> Detector:
@@ -113,25 +150,33 @@ def _build(
     with reading("The settings", f"a {model.__name__}"):
         network = model(**arguments)
         network.lower_class_odds(torch.tensor(settings.recipe.class_weights))
+        extractor = None
+        if isinstance(dataset.inputs, FrameCache):
+            extractor = LearnedExtractor(Encoder(**settings.encoder.model_dump()), dataset.inputs.reader)
     anchors = anchor_grid(framing.window, network.longest_anchor, network.anchor_density)
     check_limit("With this window, longest_anchor and anchor_density, the model", "anchors in a window", len(anchors))
-    return Detector(network, dataset.classes, framing, settings.decoding)
+    return Detector(network, dataset.classes, framing, settings.decoding, extractor=extractor)
 
 
-def _describe(dataset: Dataset, settings: DetectorSettings, framing: Framing) -> str:
+def _describe(dataset: Dataset, settings: Any) -> str:
     rates = listing(sorted({f"{clock.rate:.4g}" for clock in dataset.inputs.clocks.values()}), 3)
-    time = "each video resized to one window" if framing.step is None else f"steps of {framing.step:.3g} s, in windows"
+    windows, channels = settings.windows, settings.model.in_channels
+    time = "each video resized to one window" if windows.resize else f"steps of {windows.step:.3g} s, in windows"
     return (
         f"Training on {counted(len(dataset.videos('train')), 'video')}, with "
         f"{counted(len(dataset.labelled('train')), 'action')} of {counted(len(dataset.classes), 'class')}. "
         f"Held out: {len(dataset.videos('val'))} val, {len(dataset.videos('test'))} test.\n"
-        f"Features: {counted(dataset.inputs.channels, 'channel')} at {rates} steps a second.\n"
-        f"Time: {time} of {framing.window} steps.\nAugmentation: {settings.augmentation}."
+        f"Features: {counted(channels, 'channel')} at {rates} steps a second.\n"
+        f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/12_train_detector.ipynb #223757e5
+# %% ../../nbs/12_train_detector.ipynb #d7f13650
 def _detect(detector: Detector, dataset: Dataset, videos: list[str]) -> pd.DataFrame:
-    return join(dict(zip(videos, shared_map(lambda video: detector.scan(dataset.inputs[video])[0], videos))))
+    def scan(video: str) -> pd.DataFrame:
+        inputs, learned = dataset.inputs, detector.extractor
+        return detector.scan(inputs.encoded(video, learned.encoder) if learned else inputs[video])[0]
+
+    return join(dict(zip(videos, shared_map(scan, videos))))
 
 
 def _val_map(detector: Detector, dataset: Dataset) -> float:
@@ -152,31 +197,48 @@ def _calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     log.info(f"Chose a threshold of {threshold:g} on {len(videos)} {split} videos.")
     return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
 
-# %% ../../nbs/12_train_detector.ipynb #d8de4155
+# %% ../../nbs/12_train_detector.ipynb #841d68ef
+def _batches(dataset: Dataset, settings: DetectorSettings, detector: Detector) -> tuple[Any, Any]:
+    "For training, and for validation if there are videos for it."
+    kind: Any = WindowBatches
+    framing, size = detector.framing, math.ceil(settings.schedule.batch_size / process()[1])
+    if learned := detector.extractor:
+        kind = partial(FrameBatches, **settings.pixels.model_dump())
+    train = kind(dataset, "train", framing, settings.augmentation, size, settings.windows.updates_per_epoch)
+    if learned:
+        learned.encoder.standardise(torch.cat([train[index][0][:, ::8] for index in range(8)]))
+    return train, kind(dataset, "val", framing, None, size, 8) if dataset.videos("val") else None
+
+
 def _learner(
     model: type[MCMNet], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any
 ) -> RunLearner:
-    if untrained := sorted(set(dataset.table["label"]) - {"", *dataset.classes}):
-        log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
     settings, framing = _resolve(DetectorSettings.of(model), dataset, given, saved)
     # A subclass may give its parent defaults of its own, so it is passed only what was set.
     arguments = settings.model.model_dump(exclude_unset=model is not MCMNet)
     detector = _build(model, arguments, settings, framing, dataset)
-    size = math.ceil(settings.schedule.batch_size / process()[1])
-    log.info(_describe(dataset, settings, framing))
-    train = WindowBatches(dataset, "train", framing, settings.augmentation, size, settings.windows.updates_per_epoch)
-    valid = WindowBatches(dataset, "val", framing, None, size, 8) if dataset.videos("val") else None
+    train, valid = _batches(dataset, settings, detector)
     unused = [
         name for name in ("anchor_classes", "step_classes", "shifts") if not getattr(settings.decoding, f"use_{name}")
     ]
     loss = DetectionLoss(tuple(unused), settings.recipe.class_weights)
     metrics = [ValueMetric(partial(_val_map, detector, dataset), "val_map")] * bool(len(dataset.labelled("val")))
-    learn = RunLearner(detector.model, train, valid, loss, settings.schedule, metrics, cbs)
+    learn = RunLearner(detector.trained, train, valid, loss, settings.schedule, metrics, cbs)
     config = {"kind": "detector", "model": arguments, "model_class": model.__name__, "threshold": detector.threshold}
     config |= {"window": framing.window, "step": framing.step, "scaler": scaler_to_config(framing.scaler)}
     return learn.describe(dataset, settings, given, config, partial(_calibrate, detector, dataset))
 
-# %% ../../nbs/12_train_detector.ipynb #df5893da
+# %% ../../nbs/12_train_detector.ipynb #56dfc162
+def _judge(model: type[MCMNet], given: dict[str, Any], dataset: Dataset) -> float:
+    shorter = {
+        "epochs": min(6, given.get("epochs", 6)),
+        "updates_per_epoch": min(50, given.get("updates_per_epoch", 50)),
+    }
+    own = {name: given[name] for name in given if name not in ("class_weights", "touching")}  # it may lack a class
+    learn = _learner(model, dataset, own | shorter, {}, None)
+    return learn.trial()
+
+# %% ../../nbs/12_train_detector.ipynb #68efe26a
 def detector_learner(
     inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
     labels: str | Path | pd.DataFrame | None = None,
@@ -189,16 +251,34 @@ def detector_learner(
     cbs: Any = None,
     validation: float = 0.2,  # The fraction of the training videos to validate on, if there are no `val` videos
     run: Run | None = None,  # Where to keep features, and whose splits and settings to keep to
-    **settings: Any,
+    **settings: Any,  # Such as `crop`, `encoder` and `epochs`
 ) -> RunLearner:
     "A fastai `Learner` for MCMNet, with `save_run`."
     given: dict[str, Any] = choose("preset", preset, DETECTION_SETTINGS) if preset else {}
-    given = given | DetectorSettings.of(model).check({"seed": 0} | settings)
+    given = given | (kind := DetectorSettings.of(model)).check({"seed": 0} | settings)
     if not isinstance(inputs, Dataset):
         validation = validation or 0.1 * given.get("search_exponent", False)
-        inputs = video_dataset(inputs, labels, rate, preset, backbone, options, time_axis, validation, run)
+        asked = {name: value for name, value in given.items() if kind.owners()[name][0] != "model"}
+        asked["encoder"] = given.get("encoder") or ("learn" if kind.for_encoder(given) else None)
+        inputs = video_dataset(
+            inputs,
+            labels,
+            rate,
+            preset,
+            backbone,
+            options,
+            time_axis,
+            validation,
+            run,
+            partial(_judge, model, given),
+            **asked,
+        )
+    if untrained := sorted(set(inputs.table["label"]) - {"", *inputs.classes}):
+        log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
     saved = once(lambda: run.saved("detector", inputs.checksum, given)) if run else {}
-    return _learner(model, inputs, given, saved, cbs)
+    learn = _learner(model, inputs, given, saved, cbs)
+    log.info(_describe(inputs, learn.settings))
+    return learn
 
 # %% ../../nbs/12_train_detector.ipynb #fe39c396
 def train_detector(

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Batches', 'Schedule', 'ScaledOptimizer', 'Autocast', 'Epochs', 'ScheduledLearner']
 
-# %% ../../nbs/10_loop.ipynb #cb183d45
+# %% ../../nbs/10_loop.ipynb #a7115aaf
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core.devices import autocast, best_device, gather, process
 from ..core.settings import Part, setting
+from .muon import Muon
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # fastai warns as it is first imported, so the trainers import it from here
@@ -49,7 +51,7 @@ class Batches:
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         return self.batch(index, np.random.default_rng([self.seed, self.epoch, self.rank, index]))
 
-# %% ../../nbs/10_loop.ipynb #29e3d413
+# %% ../../nbs/10_loop.ipynb #0f868e74
 class Schedule(Part):
     "How long to train, and how."
 
@@ -59,7 +61,7 @@ class Schedule(Part):
     drops: NonNegativeInt | tuple[NonNegativeInt, ...] | Literal["every"] | None = setting(
         None, "Epochs at which the rate drops tenfold, such as `20,40` or `every`; `none` for a cosine"
     )
-    optimizer: Literal["adamw", "sgd"] = setting("adamw", "`adamw`, or `sgd` with a momentum of 0.9")
+    optimizer: Literal["adamw", "muon", "sgd"] = setting("adamw", "`adamw`, `muon`, or `sgd` with a momentum of 0.9")
     weight_decay: float = setting(0.05, "Of weights, and not of norms or biases", ge=0)
     max_norm: float | None = setting(1.0, "The limit on the gradient's norm, or `none`", gt=0)
     seed: int = setting(0, "The same seed gives the same run", ge=0, lt=2**64)
@@ -76,7 +78,7 @@ class Schedule(Part):
 
 _WARM_COSINE = combine_scheds([0.1, 0.9], [SchedLin(0.04, 1.0), SchedCos(1.0, 0.0)])
 
-# %% ../../nbs/10_loop.ipynb #1200798e
+# %% ../../nbs/10_loop.ipynb #f3b207a5
 class ScaledOptimizer(OptimWrapper):
     "`parameters` are pairs of a tensor and its fraction of the learning rate."
 
@@ -85,10 +87,12 @@ class ScaledOptimizer(OptimWrapper):
         for parameter, fraction in parameters:
             members.setdefault((fraction, parameter.ndim > 1), []).append(parameter)
         self.factors, groups = list(members), [{"params": own} for own in members.values()]
-        sgd = kind == "sgd"
-        super().__init__(
-            opt=torch.optim.SGD(groups, lr, 0.9, fused=True) if sgd else torch.optim.AdamW(groups, lr, fused=True)
-        )
+        kinds: dict[str, Any] = {
+            "adamw": torch.optim.AdamW,
+            "muon": Muon,
+            "sgd": partial(torch.optim.SGD, momentum=0.9),
+        }
+        super().__init__(opt=kinds[kind](groups, lr, fused=True))
 
     def step(self) -> None:
         full = [{name: group[name] for name in ("lr", "weight_decay")} for group in self.opt.param_groups]

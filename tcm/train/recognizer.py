@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Tuning', 'freeze', 'RecognizerSettings', 'recognizer_learner', 'train_recognizer']
 
-# %% ../../nbs/14_train_recognizer.ipynb #ff9c4924
+# %% ../../nbs/14_train_recognizer.ipynb #2f4ef905
 import copy
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -23,71 +24,77 @@ from ..core.files import Paths
 from ..core.run import Run
 from ..core.settings import Part, Settings, between, model_part, setting
 from ..dmt import DMT
-from ..dmtnet import DMTNet, rebuild
+from ..dmtnet import DMTNet, create_network, normalise, rebuild
 from ..inference.recognizer import Recognizer
-from ..inference.views import View, mirrored_classes, parse_views
+from ..inference.views import View, fixed_views, mirrored_classes, parse_views
 from ..io.clip_dataset import clip_dataset
 from ..io.dataset import Dataset
 from ..io.labels.table import LabelOptions
 from ..io.presets import choose
 from ..metrics.clips import accuracies
-from ..recipe.clip_defaults import MODEL, TINY, frame_size, recognizer_defaults
+from ..recipe.clip_defaults import TRIAL_UPDATES, clip_region, is_clear, model_defaults, recognizer_defaults, skill
 from ..recipe.presets import RECOGNITION_SETTINGS
+from ..recipe.scene import input_statistics
 from .clip_batches import CentreBatches, ClipBatches, fit_head, keep_in_memory
 from .loop import GradientAccumulation, Schedule
 from .processes import Gathered
 from .saving import RunLearner, fit_run
 
-# %% ../../nbs/14_train_recognizer.ipynb #f00bdbdb
+# %% ../../nbs/14_train_recognizer.ipynb #6b9925e2
 class Tuning(Part):
     "What learns, and from what."
 
     probe: bool = setting(True, "Fit the head first, and let that guide the defaults")
-    freeze: int = setting(0, "Residual stages whose pretrained layers stay as they are, with the stem", ge=0, le=4)
+    freeze: int = setting(0, "Stages, of four, whose pretrained layers stay as they are, with the stem", ge=0, le=4)
     freeze_norms: bool = setting(False, "The backbone's batch norms keep their statistics")
     backbone_share: float = setting(1.0, "The backbone's fraction of the learning rate", ge=0)
     smoothing: float = setting(0.1, "Of the labels", ge=0, le=1)
-    flip: bool | None = setting(None, "Mirror clips at random; `none` for the classes that the probe can see")
+    flip: bool | None = setting(
+        None, "Mirror clips at random; `none` for only those with `left` or `right` in their names"
+    )
     device_batch: int = setting(8, "Clips on a device at once. Larger batches are accumulated", ge=1)
     views: str = setting("1x1", "Clips x crops for testing, such as `2x3`")
 
     def fraction_of(self, name: str) -> float:
-        "A parameter's fraction of the learning rate. DMT is in each block's `act1`."
-        return 1.0 if name.startswith("head") or ".act1." in name else self.backbone_share
+        "A parameter's fraction of the learning rate. In a ResNet, DMT is in each block's `act1`."
+        return 1.0 if name.startswith("head") or ".act1." in name or ".dmt." in name else self.backbone_share
 
 
 def freeze(model: DMTNet, tuning: Tuning) -> None:
     "Stop the pretrained layers that `tuning` names from learning."
-    if tuning.freeze:
-        stem = ["conv1", "bn1", "maxpool"]  # some ResNets pool with a convolution
-        for name in [*stem, *(f"layer{stage + 1}" for stage in range(tuning.freeze))]:
-            model.backbone.get_submodule(name).requires_grad_(False)
+    if tuning.freeze:  # a stage ends where the picture is about to be halved
+        last = [info["module"] for info in model.backbone.feature_info if info["reduction"] <= 2 << tuning.freeze][-1]
+        names = [name for name, _ in model.backbone.named_parameters()]
+        for name in names[: 1 + max(place for place, name in enumerate(names) if name.startswith(f"{last}."))]:
+            model.backbone.get_parameter(name).requires_grad_(False)
     for module in model.backbone.modules():
         if isinstance(module, DMT):
             module.requires_grad_(True)
         elif tuning.freeze_norms and isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
 
-# %% ../../nbs/14_train_recognizer.ipynb #74b19e0a
+# %% ../../nbs/14_train_recognizer.ipynb #052afff5
 _RANGES = {"gamma": Annotated[float, Field(gt=0, le=1)], "dropout": Annotated[float, Field(ge=0, lt=1)]}
 _RANGES |= {"mean": tuple[(between(0, 1, float),) * 3] | None, "std": tuple[(PositiveFloat,) * 3] | None}  # type: ignore
 _Model: Any = model_part(DMTNet, DMT, ranges=_RANGES | {"n_kernels": PositiveInt}, without=("channels", "n_frames"))
 
 
 class RecognizerSettings(Settings):
-    decided: ClassVar = ("n_classes",)
+    decided: ClassVar = ("n_classes", "region")
     model: _Model
     view: View
     tuning: Tuning
     schedule: Schedule
 
 
-def _working_model(settings: RecognizerSettings) -> DMTNet:
+def _working_model(settings: RecognizerSettings) -> Any:
     # A batch norm may need two clips where it is given one. Any more than two prove nothing new.
     view, alone = settings.view, settings.tuning.device_batch == 1 or settings.schedule.batch_size <= process()[1]
     torch.manual_seed(settings.schedule.seed)
+    if settings.model.backbone == "small" and (settings.tuning.freeze or settings.model.pretrained):
+        raise InputError("The backbone small has no pretrained layers, to load or to freeze.")
     try:
-        model = DMTNet(n_frames=view.n_frames, **settings.model.model_dump()).to(best_device())
+        model = create_network(n_frames=view.n_frames, **settings.model.model_dump()).to(best_device())
         with torch.no_grad():
             copy.deepcopy(model)(
                 torch.zeros(1 if alone else 2, view.n_frames, 3, view.size, view.size, device=best_device())
@@ -99,44 +106,53 @@ def _working_model(settings: RecognizerSettings) -> DMTNet:
         ) from error
     return model
 
-# %% ../../nbs/14_train_recognizer.ipynb #0c4c9023
+# %% ../../nbs/14_train_recognizer.ipynb #c2357083
 def _examples(dataset: Dataset, split: str) -> tuple[list[Any], list[int]]:
     rows = dataset.labelled(split)
     targets = pd.Index(dataset.classes).get_indexer(rows["label"]).tolist()
     return [dataset.inputs[name] for name in rows["video"]], targets
 
 
+def _fit_input(model: Any, clips: list[Any], settings: RecognizerSettings) -> None:
+    "Scale the model's input to these clips, if it is our own or they are dark."
+    views = torch.cat([fixed_views(clip, settings.view) for clip in clips[:: 1 + len(clips) // 40]])
+    if settings.model.backbone == "small":
+        model.backbone.standardise(model.pictures(normalise(views, model.mean, model.std)))
+    elif settings.model.mean is None and settings.model.std is None:
+        model.mean, model.std = input_statistics(views.movedim(2, -1).numpy(), model.mean, model.std)
+
+
 def _prepare(
-    dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]
-) -> tuple[RecognizerSettings, DMTNet, list[int | None]]:
-    "The settings, the model, and each class's mirror image if it may be flipped."
-    (clips, targets), recall = _examples(dataset, "train"), np.zeros(len(dataset.classes))
-    size = frame_size(float(np.median([clip.side() for clip in clips[:: max(1, len(clips) // 20)]])))
-    chosen = MODEL | {"size": size, "n_classes": len(recall)} | given
-    chosen |= TINY | given | {"backbone": TINY["backbone"]} if given.get("backbone") == "tiny" else {}
-    if saved:
-        earlier = rebuild(saved["model"])
-        chosen |= RecognizerSettings.flatten(saved) | {"mean": earlier.mean, "std": earlier.std}
+    dataset: Dataset, chosen: dict[str, Any], updates: int | None = None
+) -> tuple[RecognizerSettings, Any, np.ndarray]:
+    "The settings, the model, and the probe's recall of each class."
+    (clips, targets), recall, named = (
+        _examples(dataset, "train"),
+        np.zeros(len(dataset.classes)),
+        chosen.get("backbone"),
+    )
+    shape = chosen["region"][2:4] if chosen["region"] else np.median([clip.size for clip in clips], axis=0)
+    own = model_defaults(named, shape[0], shape[1], chosen.get("size"))
+    chosen = (
+        own | {"n_classes": len(recall), "whole": not chosen.get("full_crop")} | chosen | {"backbone": own["backbone"]}
+    )
 
     def resolve() -> RecognizerSettings:
-        return RecognizerSettings.resolve(
-            recognizer_defaults(len(clips), chosen["size"], bool(chosen["pretrained"]), recall), chosen
-        )
+        gentle = skill(recall) > 0.6 or (not named and chosen.get("probe", True))
+        return RecognizerSettings.resolve(recognizer_defaults(len(clips), chosen, gentle, updates), chosen)
 
     model = _working_model(settings := resolve())
     keep_in_memory(clips, settings.view)
+    _fit_input(model, clips, settings)
     if chosen["pretrained"] and settings.tuning.probe:
+        for module in (module for module in model.modules() if isinstance(module, DMT)):
+            module.start_as_identity()
         recall, head = once(lambda: (fit_head(model, clips, targets, settings.view), model.head.cpu().state_dict()))
         model.head.load_state_dict(head)
-    freeze(model, tuning := (settings := resolve()).tuning)
-    mirrors = enumerate(mirrored_classes(dataset.classes))
-    flips = [
-        other if tuning.flip or (tuning.flip is None and (other != own or recall[own] > 0.7)) else None
-        for own, other in mirrors
-    ]
-    return settings, model, flips
+    freeze(model, (settings := resolve()).tuning)
+    return settings, model, recall
 
-# %% ../../nbs/14_train_recognizer.ipynb #8130e6fb
+# %% ../../nbs/14_train_recognizer.ipynb #e8d7f908
 def _accuracy(name: str) -> Gathered:
     def score(items: list[tuple[Any, ...]]) -> float:
         logits, targets = (torch.cat(parts).numpy() for parts in zip(*items))
@@ -145,8 +161,12 @@ def _accuracy(name: str) -> Gathered:
     return Gathered(f"val_{name}", lambda learn: (learn.pred.cpu(), learn.y.cpu()), score)
 
 
-def _learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
-    (settings, model, mirrors), (clips, targets) = _prepare(dataset, given, saved), _examples(dataset, "train")
+def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: Any = None) -> RunLearner:
+    (clips, targets), flip = _examples(dataset, "train"), settings.tuning.flip
+    mirrors = [
+        other if flip or (flip is None and other != own) else None
+        for own, other in enumerate(mirrored_classes(dataset.classes))
+    ]
     view, tuning, own = settings.view, settings.tuning, math.ceil(settings.schedule.batch_size / process()[1])
     size = math.ceil(own / (parts := math.ceil(own / tuning.device_batch)))
     train = ClipBatches(clips, targets, view, mirrors, size, (model.mean, model.std), parts)
@@ -154,18 +174,53 @@ def _learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs
     loss = nn.CrossEntropyLoss(label_smoothing=tuning.smoothing)
     metrics = [_accuracy(name) for name in ("top1", "top5", "mean_class")]
     learn = RunLearner(model, train, valid, loss, settings.schedule, metrics, cbs, tuning.fraction_of)
-    learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
+    return learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
+
+# %% ../../nbs/14_train_recognizer.ipynb #00d7372a
+def _trial(dataset: Dataset, chosen: dict[str, Any]) -> float:
+    "The small network's mean recall."
+    rows = dataset.labelled("train")
+    rows = rows.assign(split=np.where(rows.groupby("label").cumcount() % 3 == 2, "val", "train"))
+    if not (trial := replace(dataset, table=rows)).videos("val"):
+        return 0
+    return _learner(trial, *_prepare(trial, chosen | {"backbone": "small"}, TRIAL_UPDATES)[:2]).trial() / 100
+
+
+def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSettings, Any]:
+    settings, model, recall = _prepare(dataset, chosen)
+    if chosen.keys() & {"backbone", "pretrained", "backbone_arguments", "freeze", "probe", "mean", "std"}:
+        return settings, model
+    log.info(f"A probe of pretrained features names {recall.mean():.0%} of the training clips that it has not seen.")
+    if is_clear(recall):
+        return settings, model
+    log.info(f"After a short trial, a small network names {(score := _trial(dataset, chosen)):.0%}.")
+    if score > recall.mean():
+        return _prepare(dataset, chosen | {"backbone": "small"})[:2]
+    keep_in_memory(_examples(dataset, "train")[0], settings.view)
+    return settings, model
+
+# %% ../../nbs/14_train_recognizer.ipynb #5f665571
+def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
+    clips, targets = _examples(dataset, "train")
+    if saved:
+        earlier = rebuild(saved["model"])
+        chosen = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
+        chosen |= {"mean": earlier.mean, "std": earlier.std, "pretrained": False}  # the checkpoint has the weights
+    else:
+        chosen = given | {"region": clip_region(clips, targets, given.get("crop"))}
+    settings, model = _choose(dataset, chosen)
+    view, arguments = settings.view, settings.model.model_dump(exclude={"pretrained"})
     log.info(
         f"{len(clips):,} training clips of {len(dataset.classes)} classes, as {view.n_frames} frames of {view.size} "
-        f"pixels, with {tuning.freeze} stages frozen."
+        f"pixels. Region: {view.region or 'the whole picture'}.\n"
+        f"Backbone: {given.get('backbone', arguments['backbone'])}, with {settings.tuning.freeze} stages frozen."
     )
-    arguments = settings.model.model_dump(exclude={"pretrained"})
     arguments.update(n_frames=view.n_frames, mean=model.mean, std=model.std)
     seconds = np.median([clip.duration * min(1, (view.span or clip.total) / clip.total) for clip in clips])
-    config = {"kind": "recognizer", "model": arguments, "views": tuning.views, "clip_seconds": float(seconds)}
-    return learn.describe(dataset, settings, given, config)
+    config = {"kind": "recognizer", "model": arguments, "views": settings.tuning.views, "clip_seconds": float(seconds)}
+    return _learner(dataset, settings, model, cbs).describe(dataset, settings, given, config)
 
-# %% ../../nbs/14_train_recognizer.ipynb #1ff8ae5f
+# %% ../../nbs/14_train_recognizer.ipynb #28bfe3e4
 def recognizer_learner(
     clips: Paths | pd.DataFrame | Dataset,  # Class folders, list files, or a table of `video` and `label`
     preset: str | None = None,
@@ -174,14 +229,17 @@ def recognizer_learner(
     cbs: Any = None,
     validation: float = 0.2,  # The fraction of the training clips to validate on, if there are no `val` clips
     run: Run | None = None,  # Whose splits and settings to keep to
+    segments: str | Path | pd.DataFrame | None = None,  # Labels with times, if `clips` are long videos
     **settings: Any,
 ) -> RunLearner:
     "A fastai `Learner` for DMTNet, with `save_run`."
     given: dict[str, Any] = choose("preset", preset, RECOGNITION_SETTINGS) if preset else {}
     given = given | RecognizerSettings.check({"seed": 0} | settings)
     parse_views(given.get("views", "1x1"))
-    dataset = clips if isinstance(clips, Dataset) else clip_dataset(clips, videos, options, validation, run)
-    return _learner(dataset, given, once(lambda: run.saved("recognizer", dataset.checksum, given)) if run else {}, cbs)
+    dataset = clips if isinstance(clips, Dataset) else clip_dataset(clips, videos, options, validation, run, segments)
+    return _run_learner(
+        dataset, given, once(lambda: run.saved("recognizer", dataset.checksum, given)) if run else {}, cbs
+    )
 
 
 def train_recognizer(
@@ -192,7 +250,7 @@ def train_recognizer(
     videos: str | Path | None = None,
     encoding: str | None = None,
     seed: int = 0,
-    **settings: Any,  # See the settings page. Also `options`, `cbs` and `validation`
+    **settings: Any,  # See the settings page. Also `segments`, `options`, `cbs` and `validation`
 ) -> Recognizer:
     "What `tcm train-clips` does: our schedule, on all the training clips, into the run folder `out`."
     with Run(out).claim(resume) as run:

@@ -39,7 +39,7 @@ class Checkpoints(Callback):
             self.bar.set_postfix(self.history[-1], refresh=False)
             once(lambda: self.target.checkpoint(self.model, self.opt.opt, self.history))
 
-# %% ../../nbs/train/saving.ipynb #9c9196d3
+# %% ../../nbs/train/saving.ipynb #f85647de
 class RunLearner(ScheduledLearner):
     "What `detector_learner` and `recognizer_learner` return."
 
@@ -62,6 +62,14 @@ class RunLearner(ScheduledLearner):
         with reading("The settings", "JSON, which a run must store"):
             json.dumps(self.config["model"])
         return self
+
+    def trial(self) -> float:
+        "Train by the schedule, with nothing printed or saved, and return the last metric on the `val` split."
+        with self.no_bar(), self.no_logging():
+            self.recorder.valid_metrics = False  # once, at the end, is enough
+            self.fit_schedule()
+            self.recorder.valid_metrics = True
+            return self.validate()[-1]
 
     def save_run(self, out: str | Path) -> None:
         "Write a new run folder."

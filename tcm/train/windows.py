@@ -70,7 +70,7 @@ def _draw(odds: np.ndarray, random: np.random.Generator) -> int:
     "By cumulative `odds`."
     return int(np.searchsorted(odds, random.uniform(0, odds[-1])))
 
-# %% ../../nbs/11_windows.ipynb #02728e01
+# %% ../../nbs/11_windows.ipynb #5dfe00d3
 class WindowBatches(Batches):
     "`length` batches of `size` windows: `(features, mask)` for `MCMNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -92,7 +92,8 @@ class WindowBatches(Batches):
         classes = np.concatenate(list(self.segments.values()))[:, 2].astype(int)
         self.action_odds = np.cumsum(np.bincount(classes)[classes] ** -0.5)
 
-    def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    def place(self, random: np.random.Generator) -> tuple[str, float, float]:
+        "A window's video, its start, and its feature steps in a model step."
         if self.actions and random.random() < self.augmentation.balance:
             video, on = self.actions[_draw(self.action_odds, random)]
         else:
@@ -102,7 +103,12 @@ class WindowBatches(Batches):
         start = draw_start(len(features.values), stride * window, on, random)
         if self.augmentation.stretch:  # even a video that fills no window meets the grid at a new phase
             start += random.random() * min(stride, len(features.values) / 4)
-        return *self.framing.cut(features, start, stride), segments_in(self.segments[video], start, stride, window)
+        return video, start, stride
+
+    def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        video, start, stride = self.place(random)
+        segments = segments_in(self.segments[video], start, stride, self.framing.window)
+        return *self.framing.cut(self.features[video], start, stride), segments
 
     def batch(self, index: int, random: np.random.Generator) -> tuple[Tensor, ...]:
         values, masks, segments = zip(*(self.window(random) for _ in range(self.size)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['render', 'report']
 
-# %% ../../nbs/viz/report.ipynb #583dcb5b
+# %% ../../nbs/viz/report.ipynb #6efaa8ae
 import base64
 import io
 import warnings
@@ -29,11 +29,11 @@ from ..io.names import match_names, name_key
 from ..metrics.diagnosis import class_table, recall_by_length, verdicts
 from ..metrics.protocols import choose_split, truth_of
 from .curves import plot_classes, plot_lengths, plot_verdicts
-from .gradcam import plot_detection_cam
+from .gradcam import has_activation, plot_detection_cam
 from .style import Picture
-from .timeline import plot_timeline
+from .timeline import plot_region, plot_timeline
 
-# %% ../../nbs/viz/report.ipynb #83bd54ee
+# %% ../../nbs/viz/report.ipynb #f825062d
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Detections of {{ run }}</title>
@@ -66,6 +66,8 @@ boundaries</em> overlap the right action too little. <em>Background</em> is none
 {{ show(mistakes, "Counts of each kind of detection") }}
 <h2>Accuracy by action length</h2>{{ show(lengths, "The share of actions found, by their length") }}
 {% endif %}
+{% if region %}<h2>Region</h2><p>The run sees only what is inside the box, which is {{ region }}.</p>
+{{ show(scene, "A frame, with the region drawn on it") }}{% endif %}
 <h2>Timelines</h2>{% if table is defined %}<p>In each lane the truth is above, and detections are below.</p>{% endif %}
 {% for name, picture in timelines.items() %}<h3>{{ name }}</h3>{{ show(picture, "Timeline of " + name) }}{% endfor %}
 {% if cams %}<h2>Where it looked</h2><p>Grad-CAM of a class's surest detection. Yellow spoke most for it.</p>
@@ -125,7 +127,7 @@ def _choose(
     truth = truth.assign(video=truth["video"].map(names))
     return truth.assign(label=[spelled.get(name_key(name), name) for name in truth["label"]]), chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #6b2c383c
+# %% ../../nbs/viz/report.ipynb #acaced4a
 def report(
     run: str | Path,
     inputs: Inputs,
@@ -157,7 +159,7 @@ def report(
             short = tables[name][tables[name]["score"] >= detector.threshold].assign(video=name)
             own = None if split == "unlabelled" else truth[truth["video"] == name]
             timelines[name] = plot_timeline(own, short, features.duration, video)
-            drawn |= {name: features} if video else {}
+            drawn |= {name: features} if video and has_activation(detector.extractor) else {}
     if not tables:
         return failures
     found = join(tables)
@@ -168,6 +170,9 @@ def report(
     notes += [f"Timelines are drawn for the first {most_videos} videos."] * (len(tables) > most_videos)
     notes += ["These include videos that the run trained on, so the scores flatter it."] * (split in ("train", "all"))
     parts = {"run": Path(run).resolve().name, "split": split, "n_videos": len(tables), "notes": notes}
+    if detector.extractor and (region := detector.extractor.region):
+        videos = [sources[name].path for name in tables if is_video(sources[name])]
+        parts |= {"region": region, "scene": plot_region(videos[0], region)} if videos else {}
     truth = truth[truth["video"].isin(list(tables))]
     write_output(out, render(truth, found, detector.threshold, timelines=timelines, cams=cams, **parts), overwrite)
     log.info(f"Wrote {out}.")
