@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'clip_names', 'read_list', 'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #6b8d71e3
+# %% ../../nbs/io/clips.ipynb #9544b690
 import copy
 import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from os.path import commonpath
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from .names import name_key, video_name
 from .region import Region
 from .sheets import Sheet, names, read_sheets, read_text
 from .splits import SPLITS
-from .video import FOLDER_RATE, IMAGE_SUFFIXES, VIDEO_SUFFIXES, Size, cut_out, frames_at, read_frames, survey
+from .video import FOLDER_RATE, IMAGE_SUFFIXES, VIDEO_SUFFIXES, Size, fitted, frames_at, read_frames, survey
 
 # %% ../../nbs/io/clips.ipynb #feb789b8
 def as_frames(given: Any) -> np.ndarray:
@@ -46,7 +46,7 @@ def clip_fingerprint(source: Any) -> str:
     "What copies share."
     return checksum(source) if isinstance(source, Path) else hashlib.sha256(as_frames(source).tobytes()).hexdigest()
 
-# %% ../../nbs/io/clips.ipynb #29fb758e
+# %% ../../nbs/io/clips.ipynb #ee6339ad
 class Clip:
     "A video that has been read to its end once, and so is known to be sound. Or an array of frames."
 
@@ -77,7 +77,9 @@ class Clip:
         if isinstance(self.source, Path):
             return frames_at(self.source, times, size, region)
         frames = self.source[(times * FOLDER_RATE).astype(int)]
-        return np.array([cut_out(partial(_resized, frame), self.size[::-1], size, region, self) for frame in frames])
+        box = np.multiply(region.box(*self.size, self) if region else (0, 0, 1, 1), self.size * 2)
+        shape = fitted(size, box[3] - box[1], box[2] - box[0])[::-1]
+        return np.array([Image.fromarray(frame).resize(shape, Image.Resampling.BOX, tuple(box)) for frame in frames])
 
     def pictures(self, frames: np.ndarray, size: Size, region: Region | None = None) -> np.ndarray:
         "`(frames, height, width, 3)` bytes, for these frame numbers."
@@ -85,10 +87,6 @@ class Clip:
         if len(self.kept):
             return self.kept[(fractions * len(self.kept)).astype(int)]
         return self.at(self.start + fractions * self.duration, size, region)
-
-
-def _resized(frame: np.ndarray, height: int, width: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BOX))
 
 
 def keep_frames(clips: Sequence[Clip], most: int, size: Size, region: Region | None = None) -> None:
