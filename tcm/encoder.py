@@ -24,13 +24,13 @@ def step_pictures(frames: Tensor) -> Tensor:
     change = ((red.short() + green + blue).diff(dim=1) + 1) // 3 + 128
     return torch.cat([frames[:, 1], change.clamp(0, 255).byte().movedim(1, -1)], dim=-1)
 
-# %% ../nbs/15_encoder.ipynb #f3bc4a72
+# %% ../nbs/15_encoder.ipynb #1219d854
 class SlidingDMT(DMT):
     "Mixes `(batch, frames, channels, height, width)` over any number of frames. `n_frames` is odd."
 
     def taps(self, network: Any, histories: Tensor) -> Tensor:
         around = functional.pad(histories, (0, 0, self.n_frames // 2, self.n_frames // 2)).unfold(1, self.n_frames, 1)
-        # The softmax is taken along the first axis, where a CPU does it many times faster.
+        # The network's last layer is the softmax. We take it along the first axis, where a CPU is many times faster.
         return network[:-1](around.flatten(0, 2)).T.softmax(dim=0).reshape(3, *histories.shape)
 
     def forward(self, clips: Tensor) -> Tensor:

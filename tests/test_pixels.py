@@ -20,7 +20,7 @@ from tcm.inference.detector import Detector
 from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
 from tcm.io.region import Region
-from tcm.io.video import frames_at, write_video
+from tcm.io.video import frames_at, read_header, write_video
 from tcm.train.detector import detector_learner, train_detector
 from tcm.train.joined import FrameBatches
 from tcm.train.recognizer import recognizer_learner
@@ -57,6 +57,23 @@ def test_a_crop_is_in_pixels_of_the_upright_picture(tmp_path, rotation):
     for size in [(4, 4), (20, 20), (80, 80)]:
         (shown,) = frames_at(video, [0], size, Region(60, 10, 20, 20, 100, 60))
         assert shown[: size[0] // 3, :, 0].min() > 150 and shown[-(size[0] // 3) :, :, 2].min() > 150
+
+
+def test_an_odd_crop_keeps_the_colours_of_ten_bit_video(tmp_path):
+    video = encode(tmp_path / "a.mkv", [np.full((32, 32, 3), (120, 90, 50), np.uint8)], "ffv1", pixels="yuv420p10le")
+    np.testing.assert_allclose(frames_at(video, [0], 8, Region(3, 5, 16, 16, 32, 32))[0, 4, 4], (120, 90, 50), atol=6)
+
+
+def test_a_slow_beginning_does_not_set_the_frame_rate(tmp_path):
+    video = encode(tmp_path / "a.mkv", np.zeros((61, 16, 16, 3), np.uint8), times=[0, *(10 + np.arange(60) / 25)])
+    assert read_header(video).frame_rate == pytest.approx(25)
+
+
+def test_labels_on_the_wrong_clock_are_refused_before_decoding(tcm, scene, tmp_path):
+    labels = pd.read_csv(scene / "labels.csv")
+    labels.assign(start=10 * labels["start"], end=10 * labels["end"]).to_csv(sheet := tmp_path / "labels.csv")
+    assert "Decoding" not in tcm("train", scene / "videos", sheet, "--out", tmp_path / "run", *LEARN, fails=True).err
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_region_is_found_printed_stored_and_shown(tcm, train, scene, tmp_path):
@@ -134,7 +151,7 @@ def test_the_cache_keeps_to_its_limit(scene, monkeypatch):
     with pytest.raises(InputError, match="would overfill the cache"):
         read(frame_size=64)
     monkeypatch.setitem(LIMITS, "bytes of frames", 10**6)
-    with pytest.raises(InputError, match="the limit is 1,000,000"):
+    with pytest.raises(InputError, match="limit is 1,000,000"):
         read()
 
 
@@ -210,6 +227,7 @@ def test_segments_as_clips(tcm, scene, tmp_path):
 
     # As an extractor it keeps its crop, and knows the videos that it has seen.
     assert Extractor.create(tmp_path / "run").region == Region(96, 48, 48, 48, 192, 128)
+    assert Extractor.of(tmp_path / "run", None, None, full=True).region is None
     swapped = labels.assign(split=labels["split"].replace({"train": "test", "test": "train"}))
     with pytest.raises(InputError, match="the extractor was trained on it"):
         train_detector(scene / "videos", swapped, tmp_path / "leaky", backbone=tmp_path / "run")
@@ -250,6 +268,12 @@ def test_the_probes_choose_from_the_data(tcm, train, clips, tmp_path):
     assert not (tmp_path / "run" / Run.CACHE).exists()
     said = tcm("train-clips", clips, "--out", tmp_path / "clip-run")
     assert "Backbone: small" in said.err
+
+
+@pytest.mark.slow
+def test_the_frozen_extractor_sees_motion_at_the_full_frame_rate(scene):
+    features = video_dataset(scene / "videos", scene / "labels.csv", 10, encoder="frozen").inputs["train00"]
+    assert features.clock.rate == 10 and (features.values[:, -100] > 0).mean() > 0.9
 
 
 @pytest.mark.slow

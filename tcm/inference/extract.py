@@ -83,7 +83,7 @@ def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = Fals
         write_output(description, json_text(content | {"unfinished": True}), overwrite=True)
     write_output(description, json_text(content | {"duration": sampler.duration}))
 
-# %% ../../nbs/inference/extract.ipynb #b9eb0fcf
+# %% ../../nbs/inference/extract.ipynb #6eca5d80
 def _prepare(out: Path, files: list[Path], extractor: Any) -> None:
     if (out / "config.json").exists():
         raise InputError(f"{out} is a run folder, whose extractor must not change. Choose another --out.")
@@ -115,7 +115,7 @@ def extract(
     for file in files if parse_crop(crop) else []:
         with suppress(InputError):  # it is reported when its turn comes
             sizes[file] = next(read_frames(file)).size()
-    extractor = Extractor.of(backbone, rate, place_crop(crop, sizes))
+    extractor = Extractor.of(backbone, rate, place_crop(crop, sizes), parse_crop(crop) == "full")
     once(lambda: _prepare(out, files, extractor))
 
     def attempt(video: Path) -> str | None:

@@ -118,7 +118,7 @@ def _rebuilt(settings: Extraction) -> nn.Module:
         return rebuild(settings.arguments)
     return (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
 
-# %% ../../nbs/inference/extractor.ipynb #47461cf3
+# %% ../../nbs/inference/extractor.ipynb #fe960f14
 class Extractor:
     "Call it on a video file to get `Features`."
 
@@ -160,11 +160,11 @@ class Extractor:
         return cls(network, replace(settings, region=region or settings.region), seen)
 
     @classmethod
-    def of(cls, backbone: Any, rate: float | None, region: Region | None) -> "Extractor":
-        "As `create`, for a `backbone` that may be an extractor already."
-        if not isinstance(backbone, cls):
-            return cls.create(backbone, rate, region=region)
-        return cls(backbone.network, replace(backbone.settings, region=region), backbone.seen) if region else backbone
+    def of(cls, backbone: Any, rate: float | None, region: Region | None, full: bool) -> "Extractor":
+        "As `create`, for a `backbone` that may be an extractor already. With `full`, any region of its own is dropped."
+        made = backbone if isinstance(backbone, cls) else cls.create(backbone, rate, region=region)
+        wanted = None if full else region or made.region
+        return made if wanted == made.region else cls(made.network, replace(made.settings, region=wanted), made.seen)
 
     def save(self, folder: Path) -> None:
         "Your own module's weights are not saved, since only your code can build it again."

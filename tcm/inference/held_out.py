@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #b69c9635
+# %% ../../nbs/inference/held_out.ipynb #b07f30dd
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..core.errors import InputError, listing, log, progress
 from ..core.files import Paths
 from ..core.run import Run
 from .detector import Detector, join
+from .views import read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import clip_fingerprint, read_clips
 from ..io.dataset import Inputs, find_inputs, fingerprint
@@ -65,7 +66,7 @@ def scan_held_out(
         )
     return labels, videos, join(found), scores
 
-# %% ../../nbs/inference/held_out.ipynb #7dcb30af
+# %% ../../nbs/inference/held_out.ipynb #c6a87422
 def classify_held_out(
     run: str | Path,
     clips: Paths,
@@ -86,7 +87,8 @@ def classify_held_out(
         log.warning(f"These are copies of training clips, and are not scored: {listing(rows['video'][copies])}.")
     if (rows := rows[~copies]).empty:
         raise InputError("Every clip is a training clip, so there is nothing to score.")
-    return rows, pd.DataFrame([recognizer.score(path) for path in progress(rows["path"], "Scoring")], rows.index)
+    shown = progress(read_ahead(rows["path"], recognizer.view), "Scoring", total=len(rows))
+    return rows, pd.DataFrame([recognizer.score(clip) for clip in shown], rows.index)
 
 
 def score_recognizer(

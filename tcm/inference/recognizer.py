@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #ebf334f1
+# %% ../../nbs/inference/recognizer.ipynb #8428411d
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +24,7 @@ from ..core.outputs import claim, run_files, write_output
 from ..core.run import Run
 from ..dmtnet import normalise, rebuild
 from .fused import fuse
-from .views import View, fixed_views, parse_views
+from .views import View, fixed_views, parse_views, read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips
 from ..io.labels.table import LabelOptions
@@ -118,7 +118,7 @@ def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[s
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #4fafbc87
+# %% ../../nbs/inference/recognizer.ipynb #03710374
 def classify_files(
     run: str | Path,
     videos: Paths,
@@ -146,7 +146,9 @@ def classify_files(
         root = root or commonpath([path.absolute().parent for path in paths.values()])
         labelled = _labels_of(paths, read_clips(labels, root, options))
     rows, failures = {}, []
-    for name, path in progress(paths.items(), "Classifying"):
+    for name, path in progress(
+        zip(paths, read_ahead(paths.values(), recognizer.view)), "Classifying", total=len(paths)
+    ):
         try:
             rows[name] = recognizer.score(path, views)
         except InputError as error:

@@ -46,9 +46,11 @@ def clip_fingerprint(source: Any) -> str:
     "What copies share."
     return checksum(source) if isinstance(source, Path) else hashlib.sha256(as_frames(source).tobytes()).hexdigest()
 
-# %% ../../nbs/io/clips.ipynb #ee6339ad
+# %% ../../nbs/io/clips.ipynb #a49db968
 class Clip:
     "A video that has been read to its end once, and so is known to be sound. Or an array of frames."
+
+    kept_as: tuple[Size, Region | None]
 
     def __init__(self, source: Any):
         self.source, self.kept = source if isinstance(source, Path) else as_frames(source), np.empty(0)
@@ -84,7 +86,7 @@ class Clip:
     def pictures(self, frames: np.ndarray, size: Size, region: Region | None = None) -> np.ndarray:
         "`(frames, height, width, 3)` bytes, for these frame numbers."
         fractions = (frames + 0.5) / self.total
-        if len(self.kept):
+        if len(self.kept) and self.kept_as == (size, region):
             return self.kept[(fractions * len(self.kept)).astype(int)]
         return self.at(self.start + fractions * self.duration, size, region)
 
@@ -94,7 +96,7 @@ def keep_frames(clips: Sequence[Clip], most: int, size: Size, region: Region | N
     counts = [min(most, clip.total) for clip in clips]
     times = [clip.start + (np.arange(count) + 0.5) / count * clip.duration for clip, count in zip(clips, counts)]
     for clip, kept in zip(clips, np.split(clips[0].at(np.concatenate(times), size, region), np.cumsum(counts))):
-        clip.kept = kept
+        clip.kept, clip.kept_as = kept, (size, region)
 
 # %% ../../nbs/io/clips.ipynb #b2c3da60
 def find_clips(path: Path) -> list[Path]:

@@ -82,11 +82,12 @@ def _read_picture(path: Path) -> av.VideoFrame:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
 
-# %% ../../nbs/io/video.ipynb #162a2722
+# %% ../../nbs/io/video.ipynb #4f54d3b3
 @lru_cache(8)
 def _cropper(width: int, height: int, pixels: str, box: tuple[float, ...], thread: int) -> Any:
     "A filter for frames of one kind. Two threads must not share one."
     x, y, x_end, y_end = (round(side * place) for side, place in zip((width, height) * 2, box))
+    x, y = x // 2 * 2, y // 2 * 2  # colour is stored for pairs of pixels, and a cut between them garbles some formats
     graph = av.filter.Graph()
     source = graph.add_buffer(width=width, height=height, format=av.VideoFormat(pixels), time_base=Fraction(1))
     crop = graph.add("crop", f"w={max(1, x_end - x)}:h={max(1, y_end - y)}:x={x}:y={y}:exact=1")
@@ -327,7 +328,7 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #ca857a01
+# %% ../../nbs/io/video.ipynb #d8c7b955
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
@@ -368,11 +369,11 @@ class Header(NamedTuple):
 def read_header(path: Path) -> Header:
     frames = read_frames(path)
     first = next(frames)
-    period = np.mean([frame.end - frame.start for frame in chain([first], islice(frames, 29))])
+    period = np.median([frame.end - frame.start for frame in chain([first], islice(frames, 29))])
     with _open(path) as (container, stream):
         seconds, stated = (container.duration or 0) / av.time_base, float(stream.average_rate or 0)
-    # Timestamps are often rounded to milliseconds, so the stated rate is the better one where they bear it out.
-    rate = stated if abs(stated * period - 1) < 0.02 else 1 / max(float(period), 1e-3)
+    # Timestamps are often rounded, and a recording may begin slowly. The stated rate is then better.
+    rate = stated if abs(stated * period - 1) < 0.05 or 1 / period < stated <= 240 else 1 / max(float(period), 1e-3)
     return Header(*first.size(), rate, seconds or survey(path, warn=False).end)
 
 # %% ../../nbs/io/video.ipynb #813a837f

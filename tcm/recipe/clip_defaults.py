@@ -68,18 +68,23 @@ def recognizer_defaults(
     epochs = round((updates or own) / math.ceil(n_clips / batch_size))
     return chosen | {"epochs": min(most_epochs, max(2, epochs)), "batch_size": batch_size, "max_norm": 20.0}
 
-# %% ../../nbs/recipe/clip_defaults.ipynb #aea05c03
+# %% ../../nbs/recipe/clip_defaults.ipynb #53e54307
 def clip_region(clips: list[Clip], targets: list[int], crop: Any) -> Region | None:
     "The user's `crop`, or the region that up to 300 moments of the clips show."
     sizes = {str(clip): clip.size for clip in clips}
     if crop or len(set(sizes.values())) > 1:
         return place_crop(crop, sizes)
-    pairs, shown, random = [], [], np.random.default_rng(0)
-    chosen = np.argsort(pd.Series(targets).groupby(targets).cumcount().to_numpy(), kind="stable")[:300]
-    for index in chosen:
-        clip, gap = clips[index], max(1, round(0.1 * clips[index].total / clips[index].duration))
-        firsts = random.integers(max(1, clip.total - gap), size=(min(4, 300 // len(chosen)), 1))
-        frames = clip.pictures(np.minimum(firsts + [0, gap], clip.total - 1).ravel(), min(96, *clip.size))
-        pairs.append(frames.reshape(len(firsts), 2, *frames.shape[1:]))
-        shown += [np.arange(max(targets) + 1) == targets[index]] * len(firsts)
+    random, pairs, shown = np.random.default_rng(0), [], []
+    shuffled = pd.Series(targets).sample(frac=1, random_state=0)
+    chosen = shuffled.groupby(shuffled).cumcount().sort_values(kind="stable").index[:300]  # the classes take turns
+    each = min(4, 300 // len(chosen))
+    for own in pd.Series(chosen).groupby([id(clips[index].source) for index in chosen], sort=False).agg(list):
+        times = []
+        for clip in (clips[index] for index in own):
+            gap = max(1, round(0.1 * clip.total / clip.duration))
+            frames = np.minimum(random.integers(max(1, clip.total - gap), size=(each, 1)) + [0, gap], clip.total - 1)
+            times.append(clip.start + (frames.ravel() + 0.5) / clip.total * clip.duration)
+        pictures = clip.at(np.concatenate(times), min(96, *clip.size), None)  # one reading of each video
+        pairs.append(pictures.reshape(-1, 2, *pictures.shape[1:]))
+        shown += [np.arange(max(targets) + 1) == targets[index] for index in own for _ in range(each)]
     return moving_region(np.concatenate(pairs), np.array(shown), clips[0].size)

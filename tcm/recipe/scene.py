@@ -17,13 +17,14 @@ from torch.nn import functional
 from ..io.region import Region
 from ..io.video import Size, frames_at
 
-# %% ../../nbs/recipe/scene.ipynb #c254e2be
+# %% ../../nbs/recipe/scene.ipynb #27c67712
 def draw_moments(segments: pd.DataFrame, durations: Mapping[str, float]) -> pd.DataFrame:
     "A table of `video` and `time`, in order."
     random, n_classes = np.random.default_rng(0), segments["label"].nunique()
-    each = max(1, min(max(300, 16 * n_classes), 900) // n_classes)
-    place = segments["video"].map(dict(zip(sorted(durations), random.permutation(len(durations)))))
-    actions = segments.iloc[np.argsort(place.to_numpy(), kind="stable")].groupby("label").head(each)
+    each = max(2, min(max(300, 16 * n_classes), 900) // n_classes)
+    actions = segments.iloc[random.permutation(len(segments))]
+    place = actions["video"].map(dict(zip(sorted(durations), random.permutation(len(durations)))))
+    actions = actions.iloc[np.lexsort([place, actions.groupby(["label", "video"]).cumcount()])]
     actions = pd.concat([rows.iloc[np.arange(each) % len(rows)] for _, rows in actions.groupby("label")])
     times = actions["start"] + random.uniform(0.1, 0.9, len(actions)) * (actions["end"] - actions["start"])
     others = actions["video"].iloc[::3]

@@ -24,14 +24,16 @@ from ..io.dataset import Dataset
 from ..io.region import Crop
 from .windows import Augmentation, WindowBatches, segments_in
 
-# %% ../../nbs/16_joined.ipynb #9b0fa880
+# %% ../../nbs/16_joined.ipynb #a5faaced
 class Pixels(Part):
     "How videos become the model's input."
 
     encoder: Literal["learn", "frozen"] | None = setting(
         None, "`learn` an encoder, or use `frozen` pretrained features; by default the training videos decide"
     )
-    crop: Crop = setting(None, "`X,Y,W,H` in pixels, or `full`; by default the part that moves")
+    crop: Crop = setting(
+        None, "`X,Y,W,H` in pixels, or `full`; by default the part that moves, unless a backbone or preset is named"
+    )
     jitter: float = setting(0.15, "How much a training window's scale and brightness vary", ge=0, le=0.5)
     flip: bool = setting(False, "Mirror training windows at random, exchanging `left` and `right` in class names")
 
@@ -41,15 +43,16 @@ _RANGES = {"frame_size": between(32, 256), "encoder_widths": _WIDTHS}
 _RANGES |= {"gamma": between(0.01, 1, float), "n_kernels": between(1, 8)}
 EncoderSettings: Any = model_part(Encoder, DMT, ranges=_RANGES, without=("channels", "n_frames"))
 
-# %% ../../nbs/16_joined.ipynb #3da10da0
+# %% ../../nbs/16_joined.ipynb #d12091a9
 def brighten(pictures: np.ndarray, factor: float) -> np.ndarray:
     "Scale the colours of `(..., 5)` bytes, and their changes, which count from 128."
-    scale = round(64 * factor)  # whole numbers, along whole rows, are several times quicker
+    # zero + factor * (value - zero), in 64ths and along whole rows, which is several times quicker. 32 rounds it.
+    scale = round(64 * factor)
     offset = np.tile(np.array([0, 0, 0, 128, 128], np.int16) * (64 - scale) + 32, pictures.shape[-2])
     rows = pictures.reshape(-1, len(offset)) * np.int16(scale) + offset
-    return (rows >> 6).clip(0, 255).astype(np.uint8).reshape(pictures.shape)
+    return (rows // 64).clip(0, 255).astype(np.uint8).reshape(pictures.shape)
 
-# %% ../../nbs/16_joined.ipynb #6aacb4a4
+# %% ../../nbs/16_joined.ipynb #ea37a9ac
 class FrameBatches(WindowBatches):
     "`(pictures, mask)` for `JoinedNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -59,10 +62,11 @@ class FrameBatches(WindowBatches):
         split: str,
         framing: Framing,
         augmentation: Augmentation | None,
-        *sizes: int,
+        size: int,
+        length: int,
         **pixels: Any,
     ):
-        super().__init__(dataset, split, framing, augmentation, *sizes)
+        super().__init__(dataset, split, framing, augmentation, size, length)
         self.training, self.pixels = augmentation is not None, Pixels(**pixels)
         self.mirrors = np.array([-1 if other is None else other for other in mirrored_classes(dataset.classes)])
 

@@ -176,13 +176,15 @@ def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: An
     learn = RunLearner(model, train, valid, loss, settings.schedule, metrics, cbs, tuning.fraction_of)
     return learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
 
-# %% ../../nbs/14_train_recognizer.ipynb #00d7372a
+# %% ../../nbs/14_train_recognizer.ipynb #fdf1bb9a
 def _trial(dataset: Dataset, chosen: dict[str, Any]) -> float:
     "The small network's mean recall."
     rows = dataset.labelled("train")
     rows = rows.assign(split=np.where(rows.groupby("label").cumcount() % 3 == 2, "val", "train"))
     if not (trial := replace(dataset, table=rows)).videos("val"):
         return 0
+    if chosen.get("epochs", 0) * len(rows) / 16 > TRIAL_UPDATES:  # the user's may shorten a trial, but not lengthen it
+        chosen = {name: value for name, value in chosen.items() if name != "epochs"}
     return _learner(trial, *_prepare(trial, chosen | {"backbone": "small"}, TRIAL_UPDATES)[:2]).trial() / 100
 
 
@@ -194,12 +196,13 @@ def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSetting
     if is_clear(recall):
         return settings, model
     log.info(f"After a short trial, a small network names {(score := _trial(dataset, chosen)):.0%}.")
-    if score > recall.mean():
+    scored = np.bincount(_examples(dataset, "train")[1]) >= 3  # the classes that the trial could hold out
+    if scored.any() and score > recall[scored].mean():
         return _prepare(dataset, chosen | {"backbone": "small"})[:2]
     keep_in_memory(_examples(dataset, "train")[0], settings.view)
     return settings, model
 
-# %% ../../nbs/14_train_recognizer.ipynb #5f665571
+# %% ../../nbs/14_train_recognizer.ipynb #dc8e376c
 def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
     clips, targets = _examples(dataset, "train")
     if saved:
@@ -207,7 +210,10 @@ def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any],
         chosen = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
         chosen |= {"mean": earlier.mean, "std": earlier.std, "pretrained": False}  # the checkpoint has the weights
     else:
-        chosen = given | {"region": clip_region(clips, targets, given.get("crop"))}
+        alike = len({clip.size for clip in clips + _examples(dataset, "val")[0]}) == 1
+        chosen = given | {
+            "region": clip_region(clips, targets, given.get("crop")) if alike or given.get("crop") else None
+        }
     settings, model = _choose(dataset, chosen)
     view, arguments = settings.view, settings.model.model_dump(exclude={"pretrained"})
     log.info(

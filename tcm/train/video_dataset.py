@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #f8af5b85
+# %% ../../nbs/train/video_dataset.ipynb #660c2610
 import hashlib
 import shutil
 import tempfile
@@ -22,21 +22,23 @@ import pandas as pd
 from ..core.devices import once, shared_map
 from ..core.errors import InputError, listing, log
 from ..core.files import is_stored, read_config
+from ..core.problems import Problem, settle
 from ..core.run import Run
 from ..inference.extract import extract
 from ..inference.steps import StepReader
 from ..io.dataset import Dataset, Inputs, Matched, is_video, match_and_split, open_dataset
 from ..io.feature_files import FeatureSet, Source, fixed_rate
 from ..io.labels.table import LabelOptions
+from ..io.labels.validation import check_fit
 from ..io.region import Region, place_crop
 from ..io.splits import held_out
-from ..io.video import EXTRACTION_RATE, Header, read_header
+from ..io.video import EXTRACTION_RATE, Header, read_header, survey
 from ..metrics.frames import paint
 from ..recipe import pixel_defaults as rules
 from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
 from .frame_cache import FrameCache
 
-# %% ../../nbs/train/video_dataset.ipynb #c3e9c0b2
+# %% ../../nbs/train/video_dataset.ipynb #cbe4f5aa
 def _attempt(video: Path) -> Header | str:
     try:
         return read_header(video)
@@ -56,6 +58,7 @@ class Footage:
         if failures := [header for header in headers if isinstance(header, str)]:
             raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
         self.headers: dict[str, Header] = dict(zip(self.paths, headers))
+        self.seconds = sum(header.seconds for header in headers)
         own = [self.headers[video] for video in self.segments["video"].unique()]
         self.width, self.height, self.frame_rate, _ = np.quantile(own, 0.5, axis=0, method="lower").tolist()
 
@@ -76,7 +79,7 @@ class Footage:
         offsets, side = [0, max(0.1, 1 / self.frame_rate)], min(96, width, height)
         return moving_region(read_moments(self.paths, moments, offsets, side, None), positive, (width, height))
 
-# %% ../../nbs/train/video_dataset.ipynb #39960a67
+# %% ../../nbs/train/video_dataset.ipynb #b7bd149a
 def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> tuple[Any, np.ndarray]:
     "The default extractor, and how well it shows each class."
     from tcm.inference.extractor import Extractor  # timm is slow to import, and a learned encoder does not need it
@@ -87,11 +90,13 @@ def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> 
     plain = Extractor.create(rate=rate, size=size, region=region)
     pictures = read_moments(footage.paths, moments, [0], (size, size), region)[:, 0]
     mean, std = input_statistics(pictures, plain.settings.mean, plain.settings.spread)
-    extractor = Extractor(plain.network, replace(plain.settings, mean=mean, spread=std))
+    per_step = min(3, rules.samples_per_step(rate, footage.frame_rate))  # or its motion features would see one frame
+    taps = [per_step // 2 + tap for tap in (-1, 0, 1)]
+    extractor = Extractor(plain.network, replace(plain.settings, mean=mean, spread=std, per_step=per_step, taps=taps))
     features = np.concatenate([extractor.appearance(pictures[n : n + 16]) for n in range(0, len(pictures), 16)])
     return extractor, once(lambda: rules.appearance_skill(features, positive, moments))
 
-# %% ../../nbs/train/video_dataset.ipynb #e449472d
+# %% ../../nbs/train/video_dataset.ipynb #fbe7b220
 def _extracted(paths: Mapping[str, Path], out: Path, extractor: Any) -> dict[str, Source]:
     if failures := extract(list(paths.values()), out, extractor):
         raise InputError(
@@ -103,8 +108,7 @@ def _extracted(paths: Mapping[str, Path], out: Path, extractor: Any) -> dict[str
 def _reader(footage: Footage, region: Region | None, rate: float | None, given: Mapping[str, Any]) -> StepReader:
     rate = 1 / given["step"] if "step" in given else rate or rules.step_rate(footage.segments, footage.frame_rate)
     (width, height), side = region[2:4] if region else (footage.width, footage.height), given.get("frame_size")
-    n_steps = max(1, rate * sum(header.seconds for header in footage.headers.values()))
-    fitting = rules.affordable_size(side or rules.frame_size(width, height), n_steps)
+    fitting = rules.affordable_size(side or rules.frame_size(width, height), max(1, rate * footage.seconds))
     if side and fitting < side:
         raise InputError(
             f"At frame_size={side} these videos would overfill the cache. Use {fitting}, or a lower --rate."
@@ -171,7 +175,30 @@ def _seen_by_extractor(sources: dict[str, Source], backbone: Any) -> dict[str, s
         return Run(next(iter(sources.values())).path.parent / "extractor").seen()
     return Run(backbone).seen() if isinstance(backbone, str | Path) else getattr(backbone, "seen", {})
 
-# %% ../../nbs/train/video_dataset.ipynb #f0a55f66
+# %% ../../nbs/train/video_dataset.ipynb #a0f77ab9
+def _first_choice(footage: Footage, skill: np.ndarray, rate: float | None, can_try: bool) -> str | None:
+    if len(skill):
+        log.info(f"Pretrained features show the classes with a skill of {skill.mean():.2f}, where 1 is perfect.")
+    choice = rules.choose_encoder(skill, footage.segments["video"].nunique() if can_try else 1)
+    if not choice and not rules.fits_cache(
+        footage.seconds * (rate or rules.step_rate(footage.segments, footage.frame_rate))
+    ):
+        log.info("There is too much video to learn an encoder from. A lower --rate would allow it.")
+        return "frozen"
+    return choice
+
+
+def _refuse_wrong_clock(matched: Matched, footage: Footage) -> None:
+    "Before any time is spent. A header may be wrong, so it only raises the doubt."
+
+    def fatal(durations: Mapping[str, float]) -> list[Problem]:
+        check_fit(labels := replace(matched.labels, problems=[]), durations, True, matched.trust_times)
+        return [problem for problem in labels.problems if problem.fatal]
+
+    if fatal({name: header.seconds for name, header in footage.headers.items()}):
+        settle(fatal({name: survey(path, warn=False).end for name, path in footage.paths.items()}))
+
+# %% ../../nbs/train/video_dataset.ipynb #8a16cb16
 def _read_videos(
     matched: Matched,
     given: Mapping[str, Any],
@@ -183,20 +210,20 @@ def _read_videos(
 ) -> Dataset:
     segments = matched.labels.segments.query("split == 'train'")
     footage = Footage({name: source.path for name, source in matched.sources.items()}, segments)
+    _refuse_wrong_clock(matched, footage)
     (encoder, backbone), frozen = _decided(given, backbone, matched.preset, run), None
     named = backbone is not None or matched.preset
     region = footage.region(given.get("crop"), search=not named)
     if named:
         from tcm.inference.extractor import Extractor
 
-        region = (frozen := Extractor.of(backbone, rate, region)).region
+        region = (frozen := Extractor.of(backbone, rate, region, given.get("crop") == "full")).region
     found = "" if named or given.get("crop") else ", where things move. --crop full keeps the whole picture"
     log.info(f"Region: {region}{found}." if region else "Region: the whole picture.")
     if not named and encoder != "learn":
         frozen, skill = _pretrained(footage, region, rate)
     if not encoder:
-        log.info(f"Pretrained features show the classes with a skill of {skill.mean():.2f}, where 1 is perfect.")
-        encoder = rules.choose_encoder(skill, segments["video"].nunique() if judge else 1)
+        encoder = _first_choice(footage, skill, rate, can_try=bool(judge))
     if not encoder and judge:
         encoder = _trial(matched, footage, frozen, _reader(footage, region, rate, given), folder / Run.CACHE, judge)
     if frozen and encoder == "frozen":
