@@ -21,9 +21,10 @@ from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
 from tcm.io.region import Region
 from tcm.io.video import frames_at, read_header, write_video
+from tcm.recipe.clip_defaults import MODEL
 from tcm.train.detector import detector_learner, train_detector
 from tcm.train.joined import FrameBatches
-from tcm.train.recognizer import recognizer_learner
+from tcm.train.recognizer import recognizer_learner, train_recognizer
 from tcm.train.video_dataset import video_dataset
 from tcm.train.windows import Augmentation
 
@@ -268,6 +269,20 @@ def test_the_probes_choose_from_the_data(tcm, train, clips, tmp_path):
     assert not (tmp_path / "run" / Run.CACHE).exists()
     said = tcm("train-clips", clips, "--out", tmp_path / "clip-run")
     assert "Backbone: small" in said.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clear", [True, False])
+def test_a_probe_that_nothing_beats_is_kept(tmp_path, monkeypatch, clear):
+    monkeypatch.setattr("tcm.train.recognizer.is_clear", lambda recall: clear)
+    monkeypatch.setattr("tcm.train.recognizer.TRIAL_UPDATES", 2)
+    monkeypatch.setitem(MODEL, "backbone", "resnet18.a1_in1k")
+    noise = np.random.default_rng(0).integers(60, size=(12, 2, 32, 32, 3))
+    frames = (noise + np.array([(190, 0, 0), (0, 0, 190)] * 6)[:, None, None, None]).astype(np.uint8)
+    clips = pd.DataFrame({"video": list(frames), "label": ["red", "blue"] * 6, "split": "train"})
+    for _ in range(2):
+        recognizer = train_recognizer(clips, tmp_path / "run", resume=True, n_frames=2)
+    assert pd.read_csv(tmp_path / "run/history.csv").empty and recognizer.score(frames[0]).idxmax() == "red"
 
 
 @pytest.mark.slow

@@ -176,39 +176,50 @@ def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: An
     learn = RunLearner(model, train, valid, loss, settings.schedule, metrics, cbs, tuning.fraction_of)
     return learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
 
-# %% ../../nbs/14_train_recognizer.ipynb #fdf1bb9a
-def _trial(dataset: Dataset, chosen: dict[str, Any]) -> float:
-    "The small network's mean recall."
+# %% ../../nbs/14_train_recognizer.ipynb #e7b935a6
+def _trial_learner(dataset: Dataset, chosen: dict[str, Any], updates: int | None = None) -> RunLearner:
     rows = dataset.labelled("train")
     rows = rows.assign(split=np.where(rows.groupby("label").cumcount() % 3 == 2, "val", "train"))
-    if not (trial := replace(dataset, table=rows)).videos("val"):
-        return 0
-    if chosen.get("epochs", 0) * len(rows) / 16 > TRIAL_UPDATES:  # the user's may shorten a trial, but not lengthen it
+    if updates and chosen.get("epochs", 0) * len(rows) / 16 > updates:  # a user's may only shorten a trial
         chosen = {name: value for name, value in chosen.items() if name != "epochs"}
-    return _learner(trial, *_prepare(trial, chosen | {"backbone": "small"}, TRIAL_UPDATES)[:2]).trial() / 100
+    return _learner(trial := replace(dataset, table=rows), *_prepare(trial, chosen, updates)[:2])
 
 
+def _tuning_helps(dataset: Dataset, chosen: dict[str, Any]) -> bool:
+    learn = _trial_learner(dataset, chosen)
+    with learn.no_bar(), learn.no_logging():
+        before = learn.validate()[-1]
+    log.info(f"In a trial, tuning takes the pretrained network from {before:.0f}% to {(after := learn.trial()):.0f}%.")
+    return after > before + 2
+
+# %% ../../nbs/14_train_recognizer.ipynb #8a50e67a
 def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSettings, Any]:
-    settings, model, recall = _prepare(dataset, chosen)
+    (settings, model, recall), (clips, targets) = _prepare(dataset, chosen), _examples(dataset, "train")
     if chosen.keys() & {"backbone", "pretrained", "backbone_arguments", "freeze", "probe", "mean", "std"}:
         return settings, model
     log.info(f"A probe of pretrained features names {recall.mean():.0%} of the training clips that it has not seen.")
-    if is_clear(recall):
+    tuned, scored = "epochs" in chosen, np.bincount(targets) >= 3  # a trial can hold out only these classes
+    if not is_clear(recall) and scored.any():
+        small = chosen | {"backbone": "small"}
+        score = _trial_learner(dataset, small, TRIAL_UPDATES).trial()
+        log.info(f"After a short trial, a small network names {score:.0f}%.")
+        if score > 100 * recall[scored].mean():
+            return _prepare(dataset, small)[:2]
+        if tuned := tuned or _tuning_helps(dataset, chosen):
+            keep_in_memory(clips, settings.view)
+    if tuned:
         return settings, model
-    log.info(f"After a short trial, a small network names {(score := _trial(dataset, chosen)):.0%}.")
-    scored = np.bincount(_examples(dataset, "train")[1]) >= 3  # the classes that the trial could hold out
-    if scored.any() and score > recall[scored].mean():
-        return _prepare(dataset, chosen | {"backbone": "small"})[:2]
-    keep_in_memory(_examples(dataset, "train")[0], settings.view)
-    return settings, model
+    log.info("The probe is kept as it is. Pass --epochs to tune it.")
+    return settings.model_copy(update={"schedule": settings.schedule.model_copy(update={"epochs": 0})}), model
 
-# %% ../../nbs/14_train_recognizer.ipynb #dc8e376c
+# %% ../../nbs/14_train_recognizer.ipynb #d979bf16
 def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
     clips, targets = _examples(dataset, "train")
     if saved:
         earlier = rebuild(saved["model"])
         chosen = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
         chosen |= {"mean": earlier.mean, "std": earlier.std, "pretrained": False}  # the checkpoint has the weights
+        chosen["epochs"] = max(1, chosen["epochs"])  # a probe that was kept has none, and has finished
     else:
         alike = len({clip.size for clip in clips + _examples(dataset, "val")[0]}) == 1
         chosen = given | {
