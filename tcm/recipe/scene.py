@@ -43,7 +43,7 @@ def read_moments(
         parts.append(frames.reshape(len(rows), len(offsets), *frames.shape[1:]))
     return np.concatenate(parts)
 
-# %% ../../nbs/recipe/scene.ipynb #1359e6a7
+# %% ../../nbs/recipe/scene.ipynb #fc0e98f5
 def _telling(maps: np.ndarray, positive: np.ndarray, noise: float) -> np.ndarray:
     "The pixels that correlate with some class by more than 0.4, and by more than chance could explain."
     values, counts = maps.reshape(len(maps), -1) - maps.mean(axis=0).ravel(), positive.sum(axis=0)
@@ -58,7 +58,8 @@ def _telling(maps: np.ndarray, positive: np.ndarray, noise: float) -> np.ndarray
 def _extent(profiles: np.ndarray, telling: np.ndarray) -> tuple[float, float]:
     "The fractions of one axis to keep, from each moment's motion along it, which sums to 1."
     overall = np.searchsorted(profiles.mean(axis=0).cumsum(), [0.05, 0.95])
-    places = np.concatenate([overall, (profiles.cumsum(axis=1) < 0.5).sum(axis=1), np.flatnonzero(telling)])
+    centres, strays = np.sort((profiles.cumsum(axis=1) < 0.5).sum(axis=1)), len(profiles) // 200
+    places = np.concatenate([overall, centres[[strays, -1 - strays]], np.flatnonzero(telling)])
     first, last = places.min() / len(telling), (places.max() + 1) / len(telling)
     margin = max(0.02, (last - first) * max(0.08, 3 / len(profiles)))  # few moments show less of where things go
     return max(0, first - margin), min(1, last + margin)
