@@ -176,13 +176,14 @@ def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: An
     learn = RunLearner(model, train, valid, loss, settings.schedule, metrics, cbs, tuning.fraction_of)
     return learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
 
-# %% ../../nbs/14_train_recognizer.ipynb #e7b935a6
+# %% ../../nbs/14_train_recognizer.ipynb #1881a7f3
 def _trial_learner(dataset: Dataset, chosen: dict[str, Any], updates: int | None = None) -> RunLearner:
     rows = dataset.labelled("train")
     rows = rows.assign(split=np.where(rows.groupby("label").cumcount() % 3 == 2, "val", "train"))
     if updates and chosen.get("epochs", 0) * len(rows) / 16 > updates:  # a user's may only shorten a trial
         chosen = {name: value for name, value in chosen.items() if name != "epochs"}
-    return _learner(trial := replace(dataset, table=rows), *_prepare(trial, chosen, updates)[:2])
+    trial = replace(dataset, table=rows)
+    return _learner(trial, *_prepare(trial, chosen, updates)[:2])
 
 
 def _tuning_helps(dataset: Dataset, chosen: dict[str, Any]) -> bool:
@@ -212,12 +213,12 @@ def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSetting
     log.info("The probe is kept as it is. Pass --epochs to tune it.")
     return settings.model_copy(update={"schedule": settings.schedule.model_copy(update={"epochs": 0})}), model
 
-# %% ../../nbs/14_train_recognizer.ipynb #d979bf16
+# %% ../../nbs/14_train_recognizer.ipynb #602673c1
 def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
     clips, targets = _examples(dataset, "train")
     if saved:
         earlier = rebuild(saved["model"])
-        chosen = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
+        chosen: dict[str, Any] = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
         chosen |= {"mean": earlier.mean, "std": earlier.std, "pretrained": False}  # the checkpoint has the weights
         chosen["epochs"] = max(1, chosen["epochs"])  # a probe that was kept has none, and has finished
     else:
