@@ -252,6 +252,14 @@ def test_segments_with_no_split_are_held_out_by_video(tcm, scene, tmp_path):
     assert set(splits) == {"train", "test"} and (splits.groupby(lambda name: name.split()[0]).nunique() == 1).all()
 
 
+def test_a_class_that_only_held_out_videos_have_counts_as_wrong(tcm, scene, tmp_path):
+    labels = pd.read_csv(scene / "labels.csv")
+    labels.assign(label=labels["label"].where(labels["split"] == "train", "new")).to_csv(sheet := tmp_path / "a.csv")
+    options = ["--segments", sheet, "--backbone", "small", "--epochs", 1, "--score"]
+    said = tcm("train-clips", scene / "videos", "--out", tmp_path / "run", *options)
+    assert "No training video has new" in said.err and json.loads(said.out)["top1"] == 0
+
+
 def test_dark_clips_reach_the_network_as_bright_ones_do(tmp_path):
     frames = np.random.default_rng(0).normal(115, 57, (8, 4, 4, 4, 3)).clip(0, 255).repeat(8, 2).repeat(8, 3)
     batches = []

@@ -90,7 +90,7 @@ def segment_clips(
     table = rows[["label", "split"]].assign(video=named, sha256=rows["video"].map(fingerprints), path=clips)
     return table[~twice][["video", "label", "split", "sha256", "path"]]
 
-# %% ../../nbs/io/clip_dataset.ipynb #ed1bb08b
+# %% ../../nbs/io/clip_dataset.ipynb #5c868f0b
 def clip_dataset(
     clips: Paths | pd.DataFrame,
     videos: str | Path | None = None,  # Where a list's clips are
@@ -101,7 +101,11 @@ def clip_dataset(
 ) -> Dataset:
     "For the recognizer."
     if segments is not None:
-        table = split_clips(segment_clips(clips, segments, options, validation), {}, 0)
+        table = segment_clips(clips, segments, options, validation)
+        if not (known := table["label"].isin(table["label"][table["split"] == "train"])).all():
+            untrained = listing(sorted(set(table["label"][~known])))
+            log.warning(f"No training video has {untrained}, so the run will never name them.")
+        table = split_clips(table[known], {}, 0)
         opened = table["path"].tolist()
     else:
         table = read_clips(clips, videos, options)
