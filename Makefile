@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Tests run two at a time with one thread each, which is quicker than one at a time with two.
 SINGLE := OMP_NUM_THREADS=1
 
-.PHONY: demo test test-all checks export lab docs accuracy pixels ablations speed
+.PHONY: demo test test-all checks export lab docs accuracy pixels study ablations speed
 
 demo: $(READY)
 	.venv/bin/tcm demo
@@ -49,8 +49,8 @@ docs: $(READY)
 	.venv/bin/nbdev_docs --n_workers 2
 
 # Each of these measures what is missing from data/measured/, and can be stopped and started again.
-accuracy: pixels
-accuracy pixels ablations: $(READY)
+accuracy: pixels study
+accuracy pixels study ablations: $(READY)
 	.venv/bin/nbdev_test --path nbs/benchmarks/$@.ipynb --flags measure --do_print
 
 speed: $(READY) .peer/.ready

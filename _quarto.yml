@@ -27,6 +27,7 @@ website:
       - section: Guides
         contents:
           - guides/own_videos.ipynb
+          - guides/study.ipynb
           - guides/own_clips.ipynb
           - guides/files.ipynb
           - guides/long_runs.ipynb
@@ -63,6 +64,7 @@ website:
           - guides/departures.ipynb
           - benchmarks/accuracy.ipynb
           - benchmarks/pixels.ipynb
+          - benchmarks/study.ipynb
           - benchmarks/speed.ipynb
           - benchmarks/ablations.ipynb
           - benchmarks/rules.ipynb

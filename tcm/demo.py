@@ -18,7 +18,7 @@ from .train.detector import train_detector
 from .viz.report import report
 from .viz.timeline import plot_timeline
 
-# %% ../nbs/demo.ipynb #e0a96cfb
+# %% ../nbs/demo.ipynb #95a13b4d
 def demo(out: str | Path | None = None) -> dict[str, Any]:
     "Run it in `out`, or in a new `tcm-demo` folder, and return the scores on the unseen videos."
     free = (path for path in (Path("tcm-demo" + f"-{n}" * (n > 1)) for n in range(1, 10_000)) if not path.exists())
@@ -34,12 +34,11 @@ def demo(out: str | Path | None = None) -> dict[str, Any]:
 
     log.info("\n3 of 3: detecting in videos that they have not seen")
     unseen = sorted((folder / "videos").glob("test*.mp4"))
-    found = detector.detect(unseen, threshold=0)
-    short = found[found["score"] >= detector.threshold]
+    short = detector.detect(unseen)
     write_detections(folder / "found.csv", short)
     with atomic(folder / "timeline.png") as partial:
         plot_timeline(labels.query("video == 'test00'"), short.query("video == 'test00'"), 40, unseen[0]).savefig(
             partial, dpi=100
         )
     report(folder / "run", unseen, folder / "report.html")
-    return evaluate(folder / "run", found) | {"folder": str(folder)}
+    return evaluate(folder / "run", unseen) | {"folder": str(folder)}

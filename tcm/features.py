@@ -54,7 +54,7 @@ def fill_gaps(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
         filled[gaps, channel] = np.interp(gaps, known, values[known, channel])
     return filled
 
-# %% ../nbs/00_features.ipynb #7f0ac71b
+# %% ../nbs/00_features.ipynb #a9edd2f9
 @dataclass(frozen=True)
 class Scaler:
     "Turns raw `(steps, channels)` values into finite ones of mean 0 and standard deviation 1."
@@ -68,6 +68,10 @@ class Scaler:
     def identity(cls, channels: int) -> "Scaler":
         "For features that are standardised already."
         return cls(channels, [0.0] * channels, [1.0] * channels)
+
+    def prepare(self, features: Features) -> Features:
+        "What windows are cut from. A subclass may work that out from the whole video."
+        return features
 
     def derive(self, filled: np.ndarray) -> list[np.ndarray]:
         "Further inputs, for a subclass to work out from the values."

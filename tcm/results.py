@@ -21,14 +21,14 @@ from .core.files import read_config
 from .flops import run_gflops
 from .viz.style import PALETTE, Picture, canvas
 
-# %% ../nbs/18_results.ipynb #ec0cf52a
+# %% ../nbs/18_results.ipynb #914ee6bb
 def reported(folder: str | Path, name: str) -> pd.DataFrame:
     "A paper's table, such as `mcmnet_table1` or `dmt_table4`, from the repository's `data` folder."
     return pd.read_csv(Path(folder) / "reported" / f"{name}.csv")
 
 
 def measured(folder: str | Path, name: str) -> pd.DataFrame:
-    "Our records: `accuracy`, `pixels`, `rules`, `ablations` or `speed`."
+    "Our records: `accuracy`, `pixels`, `study`, `rules`, `ablations` or `speed`."
     return pd.read_csv(Path(folder) / "measured" / f"{name}.csv")
 
 

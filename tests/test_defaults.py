@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tcm.features import Clock, Features, Scaler
+from tcm.features import Clock, Features
 from tcm.metrics.frames import paint
-from tcm.recipe.defaults import detector_defaults, fit_scaler
-from tcm.recipe.poses import find_points, scaler_from_config
+from tcm.recipe.defaults import detector_defaults, find_body, fit_scaler
 from tcm.recipe.probe import labelled_steps, probe_skill, sample_stretches
+from tcm.recipe.scalers import scaler_from_config
+from tcm.recipe.skeleton import find_points, unnamed_skeleton
 
 RATE, STEPS = 5, 600
 
@@ -61,6 +62,8 @@ def gaussian(random, n_videos, channels, strength):
 def test_tracked_points_are_found(random, animals, axes, likelihood, lost):
     samples = [tracks(random, animals, axes, likelihood, lost) for _ in range(4)]
     assert find_points(samples) == list(range(0, samples[0].shape[1], axes + likelihood))
+    skeleton = unnamed_skeleton(samples)
+    assert np.shape(skeleton.points) == (animals, 4, 2) and bool(skeleton.confidences) == (likelihood and axes == 2)
 
 
 def test_a_frame_counter_before_the_points(random):
@@ -84,18 +87,17 @@ def test_other_features_are_not_points(random, kind, channels):
 
 def test_motion_follows_the_evidence_unless_it_is_given(random):
     weak, poses = gaussian(random, 4, 64, 0.1), labelled(random, 4, lambda _: tracks(random))
-    assert [detector_defaults(*data, {})["motion"] for data in (weak, poses)] == [False, True]
-    assert detector_defaults(*weak, {"motion": True})["motion"] is True
-    assert detector_defaults(*poses, {"motion": False})["motion"] is False
+    assert [bool(find_body(features, [], segments, {})) for features, segments in (weak, poses)] == [False, True]
+    assert find_body(poses[0], [], poses[1], {"motion": False}) is None
+    assert [detector_defaults(*weak, given)["motion"] for given in ({}, {"motion": True})] == [False, True]
 
 
 def test_the_log_says_when_pose_features_are_on(random, caplog):
-    features, _ = labelled(random, 4, lambda _: tracks(random, animals=2))
+    features, segments = labelled(random, 4, lambda _: tracks(random, animals=2))
     with caplog.at_level(logging.INFO, "tcm"):
-        assert type(fit_scaler(features, motion=False)) is Scaler and not caplog.messages
-        fit_scaler(features, motion=True)
+        find_body(features, [], segments, {})
     (message,) = caplog.messages
-    assert "8 tracked points" in message and "28 distances" in message
+    assert "2 animals of 4 tracked points" in message
 
 
 @pytest.mark.parametrize("n_videos", [1, 6])
@@ -139,7 +141,7 @@ class Huge(Mapping):
 def test_a_set_larger_than_memory_is_sampled():
     segments = pd.DataFrame({"video": ["0"], "label": "a", "start": 0, "end": 9})
     assert detector_defaults(Huge(), segments, {})["epochs"] == 10
-    assert fit_scaler(Huge(), motion=False).mean == [1] * 50
+    assert fit_scaler(Huge(), {"motion": False}).mean == [1] * 50
 
 
 @pytest.mark.parametrize("motion", [False, True])

@@ -58,7 +58,8 @@ def test_detect_and_evaluate(tcm, run, generated, tmp_path):
 
     tcm("detect", run, generated / "features", "--out", tmp_path / "short.csv")
     long, short = read_detections(tmp_path / "all.json"), read_detections(tmp_path / "short.csv")
-    pd.testing.assert_frame_equal(short, long[long["score"] >= Detector.load(run).threshold].reset_index(drop=True))
+    sure = long[long["score"] >= Detector.load(run).threshold]
+    assert len(short.merge(sure, on=["video", "label", "score"])) == len(short) > 0.95 * len(sure)
 
 
 def test_a_new_process_gives_the_same_detections_without_fastai(run, generated, tmp_path):

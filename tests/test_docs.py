@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import pandas as pd
 import pytest
 from helpers import ROOT, commands, snippets, torchrun
 
@@ -10,6 +11,7 @@ from tcm.cli import app
 from tcm.generated import generate_features, render_motion_clips, render_videos
 
 PAGES = ["index", "guides/own_videos", "guides/own_clips", "guides/files", "guides/settings", "guides/long_runs"]
+PAGES += ["guides/study"]
 ALL_PAGES = [path.relative_to(ROOT / "nbs").with_suffix("").as_posix() for path in (ROOT / "nbs").rglob("[!.]*.ipynb")]
 
 
@@ -34,7 +36,8 @@ def lab(tmp_path, monkeypatch):
     (tmp_path / "features").rename("tracks")
     render_videos(tmp_path, {"train": 2, "test": 1}, seconds=16)
     render_motion_clips(tmp_path / "clips", {"train": 2, "test": 1})
-    shutil.copy("videos/test00.mp4", "new.mp4")
+    render_videos(tmp_path / "later", {"new": 1}, seconds=16, seed=1)
+    shutil.move("later/videos/new00.mp4", "new.mp4")
 
 
 def run(tcm, words):
@@ -51,7 +54,12 @@ def run(tcm, words):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_page(tcm, lab, page):
+    if page == "guides/study":  # which has no test split
+        pd.read_csv("labels.csv").drop(columns="split").to_csv("labels.csv", index=False)
     for words in commands(page):
+        if "corrected/" in words:  # the steps that the study's page leaves to a person
+            shutil.move("labels.csv", "corrected")
+            shutil.move("new.mp4", "videos")
         run(tcm, words)
     for code in snippets(page, "python"):
         exec(code, {})

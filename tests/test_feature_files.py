@@ -206,4 +206,4 @@ def test_columns_in_another_order_are_refused(tcm, tmp_path):
         FeatureSet.open(tmp_path, rate=1)
     tcm("train", tmp_path, tmp_path / "labels.csv", "--rate", 1, "--out", tmp_path / "run", *QUICK)
     said = tcm("detect", tmp_path / "run", tmp_path / "b.csv", "--out", tmp_path / "found.json", fails=True)
-    assert "another order than the training files: x, y" in said.err
+    assert "another order than expected: x, y" in said.err

@@ -9,7 +9,9 @@ from helpers import rows
 from tcm.core.errors import InputError
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions
+from tcm.io.labels.unmarked import mark_unlabelled
 from tcm.io.labels.validation import check_fit
+from tcm.io.labels.watched import marked_spans
 
 DIG = [["pen", "dig", 2, 6, ""]]
 ACTIVE = [int(4 <= frame < 12) for frame in range(16)]
@@ -50,8 +52,11 @@ def test_frames_that_nobody_labelled_are_not_background(read):
     check_fit(labels, {"pen": 60})
     with pytest.raises(InputError, match="cover 8.0 s, but it lasts 60.0 s"):
         labels.settle()
-    with pytest.raises(InputError, match="pen has unlabelled frames"):
-        read(PER_FRAME["pen_labels.csv"] + "\n16,-1,-1", "pen.csv", fps=2).settle()
+    check_fit(labels := read(PER_FRAME["pen_labels.csv"], "pen.csv", fps=2), {"pen": 60}, trust=True)
+    mark_unlabelled(labels, {"pen": 60})
+    assert marked_spans(labels.settle().table)["pen"][0].tolist() == [0, 8]
+    labels = read(PER_FRAME["pen_labels.csv"] + "\n16,-1,-1", "pen.csv", fps=2)
+    assert marked_spans(labels.settle().table)["pen"].tolist() == [[0, 8], [8.5, float("inf")]]
 
 
 def test_ms_tcn_folder_with_numbers_and_two_folds(tmp_path):

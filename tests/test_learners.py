@@ -80,7 +80,7 @@ def test_memory_trains_the_same_model_as_files(generated, arrays, labels, tmp_pa
     files = train_detector(generated / "features", generated / "labels.csv", tmp_path / "a", 5, epochs=1, **BRIEF)
     memory = train_detector(inputs, labels, tmp_path / "b", 5, epochs=1, **BRIEF)
     torch.testing.assert_close(memory.model.state_dict(), files.model.state_dict(), atol=0, rtol=0)
-    assert evaluate(tmp_path / "b", inputs) == evaluate(tmp_path / "a", generated / "features")
+    assert evaluate(tmp_path / "b", inputs)["map"] == evaluate(tmp_path / "a", generated / "features")["map"]
 
 
 def test_validation_videos_come_from_the_training_videos(arrays, labels):

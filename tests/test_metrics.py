@@ -72,3 +72,17 @@ def test_reference_scores_of_scnn(tcm, real_data, protocol, expected):
     files = (real_data / "annotations/thumos14/thumos14.json", real_data / "scores/scnn_thumos14.json")
     result = json.loads(tcm("evaluate", *files, "--protocol", protocol, "--json").out)
     assert list(result["map_by_tiou"].values()) == pytest.approx(expected, abs=0.0001) and result["videos"] == 212
+
+
+def test_segmentation_scores_of_ed_tcn(tcm, real_data, tmp_path):
+    "Its own scorer gives these, with class 0 as background."
+    steps, tables = pd.read_csv(real_data / "scores/edtcn_50salads.csv", dtype={"video": str}), {}
+    for side in ("truth", "found"):
+        rows = steps.assign(label=steps[side], start=steps["step"] / 3, end=(steps["step"] + 1) / 3, split="test")
+        tables[side] = rows.query("label > 0")[["video", "label", "start", "end", "split"]]
+    lengths = steps.groupby("video", as_index=False).agg(end=("step", lambda own: len(own) / 3))
+    pd.concat([tables["truth"], lengths.assign(label="[watched]", start=0)]).to_csv(tmp_path / "truth.csv", index=False)
+    tables["found"].assign(score=1).to_csv(tmp_path / "found.csv", index=False)
+    printed = tcm("evaluate", tmp_path / "truth.csv", tmp_path / "found.csv", "--protocol", "segmentation", "--json")
+    scores = [json.loads(printed.out)[name] for name in ("f1@10", "f1@25", "f1@50", "edit", "accuracy")]
+    assert scores == pytest.approx([76.4, 73.9, 65.0, 69.0, 74.6], abs=0.05)

@@ -23,6 +23,7 @@ from tcm.io.region import Region
 from tcm.io.video import frames_at, read_header, write_video
 from tcm.recipe.clip_defaults import MODEL
 from tcm.train.detector import detector_learner, train_detector
+from tcm.train.frame_cache import encoded
 from tcm.train.joined import FrameBatches
 from tcm.train.recognizer import recognizer_learner, train_recognizer
 from tcm.train.video_dataset import video_dataset
@@ -179,7 +180,9 @@ def test_the_learner_trains_the_encoder_and_the_run_detects_as_it_did(scene, tmp
     assert digest(dict(learn.model.encoder.named_parameters())) != before and learn.history[-1]["val_map"] > 0
     learn.save_run(tmp_path / "run")
     from_video = Detector.load(tmp_path / "run").extractor(scene / "videos/val00.mp4").values
-    np.testing.assert_allclose(from_video, learn.dataset.inputs.encoded("val00", learn.model.encoder).values, atol=0.05)
+    np.testing.assert_allclose(
+        from_video, encoded(learn.dataset.inputs["val00"], learn.model.encoder).values, atol=0.05
+    )
 
 
 def test_a_moved_run_detects_and_exports(tcm, train, scene, tmp_path, monkeypatch):

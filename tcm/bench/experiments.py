@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #45582c4b
+# %% ../../nbs/bench/experiments.ipynb #203db45b
 import json
 import multiprocessing
 import os
@@ -25,10 +25,11 @@ import torch
 from ..core.devices import best_device, has_bfloat16
 from ..core.files import read_config, write_table
 from ..flops import run_gflops
+from ..inference.evaluate import score_results
 from ..inference.held_out import classify_held_out, scan_held_out
 from ..io.clips import Clip
 from ..metrics.clips import accuracies, class_recall, class_variance
-from ..metrics.protocols import score_detections, score_frames
+from ..metrics.protocols import truth_of
 from ..metrics.segments import f1_curve
 from ..train.detector import train_detector
 from ..train.recognizer import train_recognizer
@@ -53,19 +54,23 @@ def hardware() -> str:
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else (names or [platform.processor()])[0]
     return name + " with bfloat16" * has_bfloat16(best_device())
 
-# %% ../../nbs/bench/experiments.ipynb #5959227f
+# %% ../../nbs/bench/experiments.ipynb #dde767eb
 def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
     began = time.perf_counter()
     detector = train_detector(job.inputs, labels, run, seed=job.seed, **job.settings)
-    seconds, (truth, videos, found, frames) = time.perf_counter() - began, scan_held_out(run, job.inputs, frames=True)
-    f1 = f1_curve(truth.segments[truth.segments["video"].isin(videos)], found)
-    return {
-        "segment_map": score_detections(truth, found, videos)["map"],
-        "frame_map": score_frames(truth, frames, videos)["map"],
-        "f1": 100 * [0, *f1[f1.index >= detector.threshold]][-1],
-        "best_f1": 100 * f1.max(),
-        "train_seconds": seconds,
+    seconds, results = time.perf_counter() - began, scan_held_out(run, job.inputs, frames=True)
+    segments, curve = (
+        score_results(results, "segments"),
+        f1_curve(truth_of(results.labels, results.videos), results.found),
+    )
+    record = {"segment_map": segments["map"], "frame_map": score_results(results, "centres")["map"]}
+    record |= {name: segments["agreement"][name] for name in ("f1", "frame_f1", "kappa")} | {
+        "best_f1": 100 * curve.max()
     }
+    if len(detector.ethogram.tracks) == 1:
+        scores = score_results(results, "segmentation")
+        record |= {name: scores[name] for name in ("f1@50", "edit", "accuracy")}
+    return record | {"train_seconds": seconds}
 
 
 def _recognition(job: Job, run: Path) -> dict[str, Any]:

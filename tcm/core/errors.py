@@ -53,7 +53,7 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     hidden = not log.isEnabledFor(logging.INFO) or os.environ.get("RANK", "0") != "0"
     return tqdm(items, title, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30, **options)
 
-# %% ../../nbs/core/errors.ipynb #d7fe2eaa
+# %% ../../nbs/core/errors.ipynb #8dc0f8f1
 LIMITS = {
     "classes": 10_000,
     "rows": 20_000_000,
@@ -63,6 +63,9 @@ LIMITS = {
     "anchors in a window": 250_000,
     "channels": 100_000,
     "values in one array": 4_000_000_000,
+    "values in a pose file": 500_000_000,
+    "rows in a summary": 5_000_000,
+    "folds": 50,
     "pixels in a frame": 8192 * 8192,
     "seconds of video": 1_000_000,
     "bytes of frames": 10_000_000_000,

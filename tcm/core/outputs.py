@@ -34,10 +34,17 @@ def check_replaceable(paths: Iterable[Path], overwrite: bool) -> None:
             "Write somewhere else, or pass --overwrite."
         )
 
-# %% ../../nbs/core/outputs.ipynb #801b436b
+# %% ../../nbs/core/outputs.ipynb #f8b646eb
 def run_files(run: str | Path) -> list[Path]:
     "What a run cannot do without."
-    names = ("config.json", "labels.csv", "history.csv", "extractor/config.json")
+    names = (
+        "config.json",
+        "labels.csv",
+        "history.csv",
+        "extractor/config.json",
+        "folds/detections.csv",
+        "folds/bouts.csv",
+    )
     return [Path(run, name) for name in names]
 
 

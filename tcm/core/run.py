@@ -50,7 +50,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #9391e095
+# %% ../../nbs/core/run.ipynb #8ea049f7
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
     "Format version 1 had three settings that are gone. Its `gain` lives on in the scaler that it stored."
     for part in config.keys() & {"decoding", "settings"}:
@@ -93,11 +93,16 @@ class StoredRun:
             return table.set_index(table["video"].map(unguard)).reindex(columns=["split", "sha256"], fill_value="")
 
     def seen(self) -> dict[str, str]:
-        "The fingerprint of each video that the run, or an extractor made from one, was trained on."
+        "The fingerprint of each video that these weights were trained on, in this run or in one before it."
         if not is_stored(self.folder):
             return {}
         own = self.videos().query("split == 'train'")["sha256"].to_dict()
         return own | read_config(self.folder, "detector", "recognizer", "extractor").get("seen", {})
+
+    def tested(self) -> dict[str, str]:
+        "Likewise for its test videos."
+        own = self.videos().query("split == 'test'")["sha256"].to_dict()
+        return read_config(self.folder, "detector", "recognizer").get("tested", {}) | own
 
 # %% ../../nbs/core/run.ipynb #0406e362
 def _check_free(run: Path, resume: bool) -> None:

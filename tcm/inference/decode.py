@@ -43,7 +43,7 @@ def candidates(output: Output) -> list[Candidates]:
         found.append(Candidates(anchors, *own))
     return found
 
-# %% ../../nbs/07_decoding.ipynb #90a346c2
+# %% ../../nbs/07_decoding.ipynb #19eceec0
 class Decoding(Part):
     "How scores become detections."
 
@@ -54,6 +54,7 @@ class Decoding(Part):
     use_step_classes: bool = setting(True, "Train and use a class score at each step")
     use_shifts: bool = setting(True, "Train and use the shifts of an anchor's ends")
     blend: float = setting(0.5, "The fraction of a per-frame score that comes from the anchors", ge=0, le=1)
+    order: float = setting(0.12, "How much the list of bouts favours the labels' order of classes", ge=0, le=1)
     touching: tuple[NonNegativeInt, ...] | None = setting(
         None, "The classes, counted from 0, whose long actions may be cut at a seam; `none` for all"
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_class_scores', 'with_video_classes', 'result_id', 'detect_files']
 
-# %% ../../nbs/inference/detect.ipynb #42cbaab9
+# %% ../../nbs/inference/detect.ipynb #45a880c1
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +17,12 @@ from ..core.errors import InputError, counted, listing, log, progress, reading
 from ..core.files import Paths, unguard
 from ..core.outputs import claim, run_files
 from .detector import Detector, join
-from ..io.dataset import find_inputs
+from ..io.dataset import find_inputs, is_video
 from ..io.detections import detection_paths, frame_scores_path, write_detections, write_frame_scores
 from ..io.feature_files import fixed_rate
 from ..io.names import match_names
 from ..io.sheets import read_text
+from ..io.tool_files import Media
 
 # %% ../../nbs/inference/detect.ipynb #45222236
 def read_class_scores(path: str | Path) -> dict[str, pd.DataFrame]:
@@ -59,11 +60,11 @@ def result_id(name: str, config: Mapping[str, Any]) -> str:
         return name.removeprefix("v_")
     return ids.get(name, name)
 
-# %% ../../nbs/inference/detect.ipynb #dc3d4b20
+# %% ../../nbs/inference/detect.ipynb #4c7cba75
 def detect_files(
     run: str | Path,
     inputs: Paths,
-    out: str | Path,  # Ends in .csv, .json or .vtt
+    out: str | Path,  # Ends in .csv, .json, .vtt, .eaf or .boris
     rate: float | None = None,
     threshold: float | None = None,  # The run's by default; 0 for the long list
     frame_scores: str | Path | None = None,  # A folder for per-frame scores
@@ -86,7 +87,11 @@ def detect_files(
         raise InputError(f"{out} is also the name of a file of per-frame scores. Choose another --out.")
     needed = [source.path for source in sources.values()] + [Path(class_scores or run), *run_files(run)]
     claim(outputs, overwrite, needed)
-    threshold = detector.threshold if threshold is None else threshold
+    if Path(out).suffix.lower() in (".eaf", ".boris") and (threshold == 0 or proposals or class_scores):
+        raise InputError(
+            f"{out} cannot hold rows of a class that overlap. Leave out --all, --proposals and --class-scores."
+        )
+    least, media = detector.threshold if threshold is None else threshold, {}
     outside = read_class_scores(class_scores) if class_scores else {}
     scored_as, tables, rates, failures = match_names(sources, outside), {}, set(), []
     for name, source in progress(sources.items(), "Detecting"):
@@ -97,18 +102,23 @@ def detect_files(
         except InputError as error:
             failures.append(str(error))
             continue
-        found, scores = detector.scan(features, threshold, proposals or bool(class_scores), bool(frame_scores))
-        if class_scores:
-            found = with_video_classes(found, outside[scored_as[name]])
+        if proposals or class_scores:
+            found = detector.scan(features, least, class_free=True)[0]
+            found = (
+                with_video_classes(found, outside[scored_as[name]]).query("score >= @least") if class_scores else found
+            )
+        else:
+            found, scores = detector.find(features, threshold, bool(frame_scores))
         if frame_scores:
             write_frame_scores(frame_scores, name, scores, overwrite)
-        tables[name] = found[found["score"] >= threshold]
+        tables[name], media[name] = found, Media(source.path if is_video(source) else None, features.duration)
         rates.add(f"{features.clock.rate:.4g}")
     if tables:
         if Path(out).suffix.lower() == ".json":
             renamed = {result_id(name, detector.config): table for name, table in tables.items()}
             tables = renamed if len(renamed) == len(tables) else tables
-        written, count = write_detections(out, join(tables), tables, overwrite), sum(map(len, tables.values()))
+        written = write_detections(out, join(tables), tables, overwrite, media, detector.classes)
+        count = sum(map(len, tables.values()))
         log.info(f"Read {counted(len(tables), 'video')} at {listing(sorted(rates), 3)} steps a second.")
-        log.info(f"Wrote {counted(count, 'detection')} scoring at least {threshold:.2g} to {listing(written, 3)}.")
+        log.info(f"Wrote {counted(count, 'detection')}, at a threshold of {least:.2g}, to {listing(written, 3)}.")
     return failures

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Scanner', 'check_length', 'Reader', 'Detector', 'join']
 
-# %% ../../nbs/inference/detector.ipynb #399385bf
+# %% ../../nbs/inference/detector.ipynb #c3aa87b7
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,9 +28,11 @@ from .stitching import find_actions
 from ..io.dataset import Inputs, find_inputs, is_video, open_like
 from ..io.feature_files import Source
 from ..mcmnet import MCMNet
-from ..recipe.poses import scaler_from_config
+from ..recipe.bouts import WEAKEST, find_bouts
+from ..recipe.ethogram import Ethogram
+from ..recipe.scalers import scaler_from_config
 
-# %% ../../nbs/inference/detector.ipynb #bec5c564
+# %% ../../nbs/inference/detector.ipynb #073506c0
 @dataclass
 class Scanner:
     "A model, and what turns its scores into seconds."
@@ -40,28 +42,49 @@ class Scanner:
     framing: Framing
     decoding: Decoding = Decoding()
     threshold: float = 0.3
+    ethogram: Ethogram = Ethogram()
 
     def scan(
-        self, features: Features, threshold: float = 0, class_free: bool = False, frames: bool = False
+        self,
+        given: Features,
+        threshold: float = 0,
+        class_free: bool = False,
+        frames: bool = False,
+        prepared: bool = False,
     ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
         "One video's detections from `threshold` up, in order of time, and with `frames` its per-frame scores."
         if frames and not self.decoding.has_classes:
             raise InputError("This run has no per-frame scores, since both of its class outputs were switched off.")
-        class_free = class_free or not self.decoding.has_classes
+        class_free, features = (
+            class_free or not self.decoding.has_classes,
+            given if prepared else self.framing.scaler.prepare(given),
+        )
         floor = FLOOR if frames else max(FLOOR, threshold - 1e-9)
         picks, *by_step = find_actions(self.model, self.framing, self.decoding, features, floor, class_free, frames)
         stride, clock, scores = self.framing.stride(features), features.clock, None
         if frames:
             steps, support = map(np.concatenate, by_step)
-            painted = paint_scores(
-                picks, steps, support, (np.arange(len(features.values)) + 0.5) / stride, self.decoding
-            )
-            scores = pd.DataFrame(painted, pd.Index(clock.centres(len(painted)), name="time"), self.classes)
+            times = given.clock.centres(len(given.values))
+            painted = paint_scores(picks, steps, support, clock.steps(times) / stride, self.decoding)
+            scores = pd.DataFrame(painted, pd.Index(times, name="time"), self.classes)
         start, end = clock.seconds(picks[["start", "end"]].to_numpy() * stride).clip(0, features.duration).T
         labels = np.array(["action"] if class_free else self.classes, dtype=object)[picks["label"]]
         table = picks.assign(label=pd.Series(labels, dtype=str), start=start, end=end)
         kept = table[(table["score"] >= threshold) & (end > start)]
         return kept.sort_values(["start", "label"], ignore_index=True), scores
+
+    def bouts(self, found: pd.DataFrame, duration: float, threshold: float | None = None) -> pd.DataFrame:
+        "The default list, from one video's long list. With a `threshold`, no bout scores less."
+        strict = threshold is not None
+        return find_bouts(found, duration, self.ethogram, threshold or self.threshold, self.decoding.order, strict)
+
+    def find(
+        self, features: Features, threshold: float | None = None, frames: bool = False
+    ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+        "As `scan`, but with the bouts in place of the long list, unless `threshold` is 0."
+        weakest = 0 if self.ethogram.covers_all else self.threshold * (WEAKEST if any(self.ethogram.busy) else 1)
+        found, scores = self.scan(features, weakest if threshold is None else threshold, frames=frames)
+        return found if threshold == 0 else self.bouts(found, features.duration, threshold), scores
 
 # %% ../../nbs/inference/detector.ipynb #fd2f6c08
 def check_length(name: object, seconds: float, framing: Framing) -> None:
@@ -121,7 +144,7 @@ class Reader(Scanner):
         named = {"video": given} if isinstance(given, np.ndarray | torch.Tensor | pd.DataFrame | Features) else given
         return ((name, self.features(source, rate)) for name, source in find_inputs(named).items())
 
-# %% ../../nbs/inference/detector.ipynb #0b2afdd8
+# %% ../../nbs/inference/detector.ipynb #ab248c31
 class Detector(Reader):
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
 
@@ -134,7 +157,9 @@ class Detector(Reader):
         with reading(run, "a run (its config.json is damaged)"):
             framing = Framing(scaler_from_config(config["scaler"]), config["window"], config["step"])
             parts = ((model or MCMNet)(**config["model"]), config["classes"], framing, Decoding(**config["decoding"]))
-            detector = cls(*parts, config["threshold"], Path(run), config, extractor)
+            detector = cls(
+                *parts, config["threshold"], Ethogram(**config.get("ethogram", {})), Path(run), config, extractor
+            )
             if "reader" in config:
                 reader = StepReader.from_config(config["reader"])
                 detector.extractor = LearnedExtractor(Encoder(**config["encoder"]), reader)
@@ -150,9 +175,8 @@ class Detector(Reader):
         return self.model
 
     def detect(self, given: Input, rate: float | None = None, threshold: float | None = None) -> pd.DataFrame:
-        "The short list above the run's threshold. `threshold=0` gives the long ranked list that mAP wants."
-        threshold = self.threshold if threshold is None else threshold
-        return join({name: self.scan(features, threshold)[0] for name, features in self.inputs(given, rate)})
+        "The bouts. A lower `threshold` than the run's finds more, and 0 gives the long ranked list that mAP wants."
+        return join({name: self.find(features, threshold)[0] for name, features in self.inputs(given, rate)})
 
     def frame_scores(self, given: Input, rate: float | None = None) -> dict[str, pd.DataFrame]:
         "For each video, a score for every class at every input step."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #b07f30dd
+# %% ../../nbs/inference/held_out.ipynb #cce082ca
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,30 +16,38 @@ from ..core.errors import InputError, listing, log, progress
 from ..core.files import Paths
 from ..core.run import Run
 from .detector import Detector, join
+from .results import Results
 from .views import read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import clip_fingerprint, read_clips
 from ..io.dataset import Inputs, find_inputs, fingerprint
 from ..io.feature_files import Source
 from ..io.labels.read import load_truth
-from ..io.labels.table import LabelOptions, Labels
+from ..io.labels.table import LabelOptions
+from ..io.labels.unmarked import mark_unlabelled
+from ..io.labels.watched import marked_spans, within
 from ..io.names import match_names
+from ..io.presets import detection_preset
 from ..metrics.clips import accuracies
 from ..metrics.protocols import choose_split
 
-# %% ../../nbs/inference/held_out.ipynb #2d696437
+# %% ../../nbs/inference/held_out.ipynb #04df64f4
 def already_seen(run: str | Path, sources: Mapping[str, Source], split: str = "test") -> set[str]:
     "The names among `sources` that cannot count as held out for `split`."
     recorded = Run(run).videos()
     used = recorded[recorded["split"].isin(["train", "val"] if split == "test" else ["train"])]
-    contents = {*used["sha256"], *Run(Path(run, "extractor")).seen().values()} - {""}
-    named = set(match_names(sources, recorded.index).items())
-    seen = {name for name, own in named if own in used.index}
+    contents = {
+        *used["sha256"],
+        *(learned := Run(run).seen()).values(),
+        *Run(Path(run, "extractor")).seen().values(),
+    } - {""}
+    named = match_names(sources, dict.fromkeys([*recorded.index, *learned])).items()
+    seen = {name for name, own in named if own in used.index or (own in learned and own not in recorded.index)}
     return seen | {
         name for name, source in sources.items() if contents and name not in seen and fingerprint(source) in contents
     }
 
-# %% ../../nbs/inference/held_out.ipynb #8c80808b
+# %% ../../nbs/inference/held_out.ipynb #300046b0
 def scan_held_out(
     run: str | Path,
     inputs: Inputs,
@@ -49,10 +57,10 @@ def scan_held_out(
     split: str | None = None,
     class_free: bool = False,
     model: Any = None,  # The run's class, if it is your own
-) -> tuple[Labels, list[str], pd.DataFrame, dict[str, Any]]:
-    "The run's labels, its held-out videos, their long list of detections, and with `frames` their per-frame scores."
-    detector, labels, every = Detector.load(run, model=model), load_truth(run)[0], find_inputs(inputs)
-    (split, videos), found, scores = choose_split(labels, split), {}, {}
+) -> Results:
+    "What the run finds in its held-out videos."
+    detector, (labels, preset), every = Detector.load(run, model=model), load_truth(run), find_inputs(inputs)
+    (split, videos), found, bouts, scores, durations = choose_split(labels, split), {}, {}, {}, {}
     sources = {video: every[name] for video, name in match_names(videos, every).items()}
     if missing := [video for video in videos if video not in sources]:
         raise InputError(f"These {split} videos are not among the inputs: {listing(missing)}.")
@@ -61,10 +69,17 @@ def scan_held_out(
             f"These {split} videos are copies of ones that the run has learned from: {listing(sorted(copies))}."
         )
     for video in progress(videos, "Scoring"):
-        found[video], scores[video] = detector.scan(
-            detector.features(sources[video], rate, time_axis), 0, class_free, frames
+        features = detector.features(sources[video], rate, time_axis)
+        (found[video], scores[video]), durations[video] = (
+            detector.scan(features, 0, class_free, frames),
+            features.duration,
         )
-    return labels, videos, join(found), scores
+        bouts[video] = detector.bouts(found[video], features.duration)
+    if not detection_preset(preset).protocol and split not in ("train", "val"):  # training has seen to those
+        mark_unlabelled(labels, {video: durations[video] for video in labels.videos("test")})
+    return Results(
+        labels.settle(), videos, join(found), join(bouts), within(marked_spans(labels.table), durations), scores
+    )
 
 # %% ../../nbs/inference/held_out.ipynb #c6a87422
 def classify_held_out(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['split_clips', 'segment_clips', 'clip_dataset']
 
-# %% ../../nbs/io/clip_dataset.ipynb #eb4ffea5
+# %% ../../nbs/io/clip_dataset.ipynb #e638afe4
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,15 +16,15 @@ import pandas as pd
 from ..core.devices import once, shared_map
 from ..core.errors import InputError, listing, log
 from ..core.files import Paths
-from ..core.problems import settle
+from ..core.problems import Problem, settle
 from ..core.run import Run
 from .clips import Clip, clip_fingerprint, read_clips
 from .dataset import Dataset, assign_splits, fingerprint, is_video, match_inputs
 from .labels.table import LabelOptions
 from .labels.validation import check_fit
-from .splits import held_out, leaked_copies
+from .splits import FIRST_RUN, Lineage, held_out, leaked_copies
 
-# %% ../../nbs/io/clip_dataset.ipynb #2a81e27d
+# %% ../../nbs/io/clip_dataset.ipynb #ab0733d0
 def _drawn(table: pd.DataFrame, fraction: float) -> pd.Series:
     fingerprints = dict(zip(table["video"], table["sha256"]))
     by_class = (dict.fromkeys(rows["video"], {label}) for label, rows in table.groupby("label"))
@@ -33,16 +33,21 @@ def _drawn(table: pd.DataFrame, fraction: float) -> pd.Series:
     )
 
 
-def split_clips(table: pd.DataFrame, recorded: Mapping[str, str], validation: float) -> pd.DataFrame:
+def split_clips(
+    table: pd.DataFrame, recorded: Mapping[str, str], validation: float, lineage: Lineage = FIRST_RUN
+) -> pd.DataFrame:
     "`table`, which has a `sha256` for each clip, with a split in which every class can be learned."
+    fingerprints, problems = dict(zip(table["video"], table["sha256"])), list[Problem]()
+    learned, tested = (table["video"].isin(own) for own in lineage.among(fingerprints))
     if (table["split"] == "").all():
-        drawn = _drawn(table, 0.2).map({True: "test", False: "train"})
+        drawn = (tested | (_drawn(table, 0.2) & ~learned)).map({True: "test", False: "train"})
         table = table.assign(split=[recorded.get(video, own) for video, own in zip(table["video"], drawn)])
-    leaked = leaked_copies(dict(zip(table["video"], table["split"])), dict(zip(table["video"], table["sha256"])))
-    settle(list(leaked.values()))
+    table = table.assign(split=lineage.keep(table["video"], table["split"], fingerprints, problems))
+    leaked = leaked_copies(dict(zip(table["video"], table["split"])), fingerprints)
+    settle([*problems, *leaked.values()])
     table = table[~table["video"].isin(list(leaked))].copy()
     if validation and not (table["split"] == "val").any():
-        chosen = _drawn(table[table["split"] == "train"], validation)
+        chosen = _drawn(table[(table["split"] == "train") & ~learned.loc[table.index]], validation)
         table.loc[chosen.index[chosen], "split"] = "val"
     trained = set(table["label"][table["split"] == "train"])
     if untrained := sorted(set(table["label"]) - trained):
@@ -65,9 +70,13 @@ def _opened(sources: list[Any]) -> list[Any]:
         raise InputError("\n".join(failures))
     return opened
 
-# %% ../../nbs/io/clip_dataset.ipynb #be15781b
+# %% ../../nbs/io/clip_dataset.ipynb #a6a4d947
 def segment_clips(
-    videos: Any, segments: Any, options: LabelOptions | None = None, validation: float | None = None
+    videos: Any,
+    segments: Any,
+    options: LabelOptions | None = None,
+    validation: float | None = None,
+    lineage: Lineage = FIRST_RUN,
 ) -> pd.DataFrame:
     "A table of `video, label, split, sha256, path`, whose paths are `Clip`s. With `validation`, splits are assigned."
     labels, sources = match_inputs(videos, segments, options)
@@ -76,7 +85,7 @@ def segment_clips(
         raise InputError(f"Segments are cut from videos, and these are not videos: {listing(others)}.")
     fingerprints = {name: fingerprint(source) for name, source in sources.items()}
     if validation is not None:
-        assign_splits(labels, fingerprints, validation=validation)
+        assign_splits(labels, fingerprints, validation=validation, lineage=lineage)
     names = list(labels.segments["video"].unique())
     whole = dict(zip(names, _opened([sources[name].path for name in names])))
     ends = {name: clip.start + clip.duration for name, clip in whole.items()}
@@ -90,7 +99,7 @@ def segment_clips(
     table = rows[["label", "split"]].assign(video=named, sha256=rows["video"].map(fingerprints), path=clips)
     return table[~twice][["video", "label", "split", "sha256", "path"]]
 
-# %% ../../nbs/io/clip_dataset.ipynb #5c868f0b
+# %% ../../nbs/io/clip_dataset.ipynb #797be19a
 def clip_dataset(
     clips: Paths | pd.DataFrame,
     videos: str | Path | None = None,  # Where a list's clips are
@@ -98,10 +107,11 @@ def clip_dataset(
     validation: float = 0,  # The fraction of the training clips to make `val`, if there are none
     run: Run | None = None,  # Whose splits to keep to
     segments: Any = None,  # Labels with times, if `clips` are long videos
+    lineage: Lineage = FIRST_RUN,
 ) -> Dataset:
     "For the recognizer."
     if segments is not None:
-        table = segment_clips(clips, segments, options, validation)
+        table = segment_clips(clips, segments, options, validation, lineage)
         if not (known := table["label"].isin(table["label"][table["split"] == "train"])).all():
             untrained = listing(sorted(set(table["label"][~known])))
             log.warning(f"No training video has {untrained}, so the run will never name them.")
@@ -110,7 +120,7 @@ def clip_dataset(
     else:
         table = read_clips(clips, videos, options)
         table["sha256"] = shared_map(clip_fingerprint, table["path"].tolist())
-        table = split_clips(table, once(lambda: run.videos()["split"].to_dict()) if run else {}, validation)
+        table = split_clips(table, once(lambda: run.videos()["split"].to_dict()) if run else {}, validation, lineage)
         opened = _opened(table["path"].tolist())
     table = table.drop(columns="path")
     return Dataset(table, dict(zip(table["video"], opened)), hashlib.sha256(table.to_csv().encode()).hexdigest())

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'as_matrix', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources',
-           'check_columns', 'fixed_rate', 'FeatureSet']
+           'in_order', 'fixed_rate', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #2695a20d
+# %% ../../nbs/io/feature_files.ipynb #c4beec79
 import copy
 import hashlib
 import json
@@ -14,7 +14,7 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,9 +28,11 @@ import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing, reading
 from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
-from ..core.problems import Problem
+from ..core.problems import Problem, settle
 from ..features import Clock, Features
-from .feature_tables import Selection, Stored, frame_features, holds_labels, read_feature_table
+from .feature_tables import Selection, Stored, frame_cells, holds_labels, read_cells, table_features
+from .names import tracked_video
+from .pose_files import array_tracks, holds_tracks, is_pose, line_up, read_tracks, table_tracks
 from .sheets import read_text
 
 # %% ../../nbs/io/feature_files.ipynb #952f48d0
@@ -95,7 +97,7 @@ def _read_tensor(path: Path) -> np.ndarray:
     _check_size(path, tuple(tensor.shape))
     return as_array(tensor)
 
-# %% ../../nbs/io/feature_files.ipynb #65e15f37
+# %% ../../nbs/io/feature_files.ipynb #c390095c
 _READERS = {".npy": _read_npy, ".npz": _read_npz, ".pt": _read_tensor, ".pth": _read_tensor}
 
 
@@ -110,6 +112,16 @@ def as_matrix(values: np.ndarray, name: str) -> np.ndarray:
     return values.reshape(len(values), -1)
 
 
+def _from_array(source: object, values: np.ndarray) -> Stored:
+    return array_tracks(source, values) or Stored(as_matrix(values, str(source)))
+
+
+def _from_table(source: object, table: pd.DataFrame, headers: list[list[str]], selection: Selection) -> Stored:
+    stored = None if selection.version_1 else table_tracks(source, table, headers)
+    stored = stored or table_features(str(source), table, headers, selection)
+    return replace(stored, values=as_matrix(stored.values, str(source)))
+
+
 def _read_entry(path: Path, key: str) -> np.ndarray:
     with h5py.File(path) as file:
         entry = file[key]
@@ -117,7 +129,7 @@ def _read_entry(path: Path, key: str) -> np.ndarray:
         _check_size(f"{path} entry {key}", entry.shape)
         return entry[()]
 
-# %% ../../nbs/io/feature_files.ipynb #f0cad382
+# %% ../../nbs/io/feature_files.ipynb #a6ebfacc
 @dataclass(frozen=True)
 class Source:
     "A feature file, or one video's entry in an HDF5 file."
@@ -136,14 +148,14 @@ class Source:
         "The array as it was stored, less its unit axes."
         with reading(str(self), "features"):
             if self.key is not None:
-                stored = Stored(_read_entry(self.path, self.key))
-            elif self.is_table:
-                stored = read_feature_table(self.path, selection or Selection())
-            elif self.path.suffix.lower() in _READERS:
-                stored = Stored(_READERS[self.path.suffix.lower()](self.path))
-            else:
-                raise InputError(f"{self} is neither a video nor a feature file ({listing(FEATURE_SUFFIXES)}).")
-        return replace(stored, values=as_matrix(stored.values, str(self)))
+                return _from_array(self, _read_entry(self.path, self.key))
+            if self.is_table:
+                return _from_table(self, *read_cells(self.path), selection or Selection())
+            if (suffix := self.path.suffix.lower()) in _READERS:
+                return _from_array(self, _READERS[suffix](self.path))
+            if suffix in (".h5", ".hdf5"):
+                return read_tracks(self.path)
+        raise InputError(f"{self} is neither a video nor a feature file ({listing(FEATURE_SUFFIXES)}).")
 
     def sidecar(self, unfinished: bool = False) -> dict[str, Any]:
         "The `<video>.json` beside the file, if it is one of ours. An `unfinished` one is refused unless asked for."
@@ -161,7 +173,7 @@ class Source:
                 raise InputError(f"The extraction of {self} was cut short. Run tcm extract again.")
             return content
 
-# %% ../../nbs/io/feature_files.ipynb #9a94d5c2
+# %% ../../nbs/io/feature_files.ipynb #b5980462
 @dataclass(frozen=True)
 class InMemory(Source):
     "Values that are at hand. The `key` is their video's name."
@@ -174,12 +186,8 @@ class InMemory(Source):
     def read(self, selection: Selection | None = None) -> Stored:
         with reading(str(self), "features"):
             if isinstance(self.given, pd.DataFrame):
-                stored = frame_features(str(self), self.given, selection or Selection())
-            elif isinstance(self.given, Features):
-                stored = Stored(as_array(self.given.values))
-            else:
-                stored = Stored(as_array(self.given))
-        return replace(stored, values=as_matrix(stored.values, str(self)))
+                return _from_table(self, *frame_cells(self.given), selection or Selection())
+            return _from_array(self, as_array(self.given.values if isinstance(self.given, Features) else self.given))
 
     def sidecar(self, unfinished: bool = False) -> dict[str, Any]:
         own = self.given if isinstance(self.given, Features) else None
@@ -200,11 +208,11 @@ def feature_fingerprint(source: Source) -> str:
         total.update(np.ascontiguousarray(part, np.float32).data)
     return total.hexdigest()
 
-# %% ../../nbs/io/feature_files.ipynb #179cb870
+# %% ../../nbs/io/feature_files.ipynb #41340d0b
 def _entries(file: Path) -> dict[str, Source]:
     if file.suffix.lower() in (".h5", ".hdf5"):
         with reading(file, "HDF5"), h5py.File(file) as store:
-            return {key: Source(file, key) for key in store}
+            return {file.stem: Source(file)} if holds_tracks(store) else {key: Source(file, key) for key in store}
     return {} if file.suffix.lower() == ".csv" and holds_labels(file) else {file.stem: Source(file)}
 
 
@@ -224,18 +232,46 @@ def _report(failures: Mapping[str, str], problems: list[Problem] | None) -> None
         more = [f"... and {len(failures) - 8:,} more. `tcm check` lists them."] * (len(failures) > 8)
         raise InputError("\n".join([*list(failures.values())[:8], *more]))
 
+# %% ../../nbs/io/feature_files.ipynb #4a94d349
+_DERIVED = ("_skeleton", "_meta", "_full", "_assemblies")  # DeepLabCut's other tables
 
+
+def _name_tracks(sources: list[tuple[str, Source]], notes: list[Problem]) -> list[tuple[str, Source]]:
+    named, by_video = list[tuple[str, Source]](), dict[str, list[Source]]()
+    for name, source in sources:
+        if source.key or source.path.suffix.lower() not in (".csv", ".h5", ".hdf5") or tracked_video(name) == name:
+            named.append((name, source))
+        elif not name.endswith(_DERIVED):
+            by_video.setdefault(tracked_video(name), []).append(source)
+    taken = {name for name, _ in named}
+    for video, files in by_video.items():
+        best, *spare = sorted(files, key=lambda file: (not file.path.stem.endswith("_filtered"), file.is_table))
+        networks = {(file.path.parent, file.path.stem.removesuffix("_filtered")): file for file in [best, *spare][::-1]}
+        if video in taken or len(networks) > 1:
+            named += [(file.path.stem, file) for file in networks.values()]
+            message = "another file is of its video, so it goes by its full name. To use it, keep it apart."
+            notes += [Problem(str(file), message) for file in networks.values()]
+        else:
+            named.append((video, best))
+            notes += [
+                Problem(str(file), "passed over for the filtered or HDF5 form of the same tracks.") for file in spare
+            ]
+    return named
+
+# %% ../../nbs/io/feature_files.ipynb #8a6a3076
 def find_sources(
     paths: Paths, suffixes: Iterable[str] = FEATURE_SUFFIXES, problems: list[Problem] | None = None
 ) -> dict[str, Source]:
     "Each video's name and where its features are."
-    sources, failures = dict[str, Source](), dict[str, str]()
+    sources, failures, found, notes = dict[str, Source](), dict[str, str](), list[tuple[str, Source]](), list[Problem]()
     for file in find_files(paths, tuple(suffixes)):
         with _setting_aside(failures, str(file)):
-            for name, source in _entries(file).items():
-                if sources.setdefault(name, source) != source:
-                    failures[str(source)] = f"{source} and {sources[name]} have the same name. Rename or move one."
+            found += _entries(file).items()
+    for name, source in _name_tracks(found, notes if problems is None else problems):
+        if sources.setdefault(name, source) != source:
+            failures[str(source)] = f"{source} and {sources[name]} have the same name. Rename or move one."
     _report(failures, problems)
+    settle(notes)
     if not sources and not failures:
         raise InputError(f"There are no videos or feature files in {listing(as_paths(paths))}.")
     return sources
@@ -259,13 +295,20 @@ def _channel_count(shapes: dict[Source, tuple[int, ...]], filled: Callable[[int]
         "Pass --time-axis 0 if the rows are steps, or --time-axis 1 if the columns are."
     )
 
-# %% ../../nbs/io/feature_files.ipynb #a2e0689c
-def check_columns(source: Source, own: list[str], expected: list[str], owner: object) -> None:
-    "Refuse `own` column names that are in another order than the `expected` ones."
-    shared = set(own) & set(expected)
-    ours, theirs = (list(dict.fromkeys(name for name in names if name in shared)) for names in (own, expected))
+# %% ../../nbs/io/feature_files.ipynb #48b9a1d0
+def in_order(source: Source, stored: Stored, expected: Sequence[str]) -> Stored:
+    "`stored` with its channels as `expected`, or a refusal."
+    if is_pose(stored.columns) and is_pose(expected):
+        return stored if stored.columns == list(expected) else line_up(source, stored, expected)
+    if stored.columns and expected and is_pose(stored.columns) != is_pose(expected):
+        raise InputError(f"{source} and the other files are not both a tracker's, so their columns cannot be matched.")
+    shared = set(stored.columns) & set(expected)
+    ours, theirs = (
+        list(dict.fromkeys(name for name in names if name in shared)) for names in (stored.columns, expected)
+    )
     if ours != theirs:
-        raise InputError(f"{source} has its columns in another order than {owner}: {listing(expected)}. Reorder them.")
+        raise InputError(f"{source} has its columns in another order than expected: {listing(expected)}. Reorder them.")
+    return stored
 
 # %% ../../nbs/io/feature_files.ipynb #c7790a7d
 ClockOf = Callable[[str, int], Clock | None]  # From a video's name and its number of steps
@@ -323,7 +366,7 @@ class _Shelf:
         kept = self.arrays[name]
         return Source(kept).read().values if isinstance(kept, Path) else kept
 
-# %% ../../nbs/io/feature_files.ipynb #64ee8e0e
+# %% ../../nbs/io/feature_files.ipynb #6a943e75
 class FeatureSet(Mapping[str, Features]):
     "Maps the names of videos to their `Features`."
 
@@ -338,11 +381,12 @@ class FeatureSet(Mapping[str, Features]):
         rate: float | None = None,  # What the user gave, to hold against a time column
         selection: Selection | None = None,
         problems: list[Problem] | None = None,  # If given, files that fail are noted here and left out
+        columns: Sequence[str] = (),  # What a model expects; by default the first file's
     ):
         self.sources, self._shelf, self._clock_of, self._rate = dict(sources), _Shelf(memory), clock_of, rate
         self.sidecars, self.headers, self._shapes = dict[str, Any](), dict[str, Stored](), dict[str, tuple[int, ...]]()
         self.turned, self.lengths, self.clocks = dict[str, bool](), dict[str, int](), dict[str, Clock]()
-        self.channels, self.columns, failures = channels or 0, list[str](), dict[str, str]()
+        self.channels, self.columns, failures = channels or 0, list(columns), dict[str, str]()
         for name, source in sources.items():
             with _setting_aside(failures, str(source)):
                 self._load(name, selection)
@@ -361,11 +405,15 @@ class FeatureSet(Mapping[str, Features]):
 
     def _load(self, name: str, selection: Selection | None) -> None:
         source = self.sources[name]
-        self.sidecars[name], stored = source.sidecar(), source.read(selection)
+        self.sidecars[name], stored = source.sidecar(), in_order(source, source.read(selection), self.columns)
         self.columns, self.headers[name] = self.columns or stored.columns, replace(stored, values=np.empty(0))
-        check_columns(source, stored.columns, self.columns, "the first file")
         self._clock(name, len(stored.values))
-        self._shelf.put(name, stored.values, source.path, alone=len(self.sources) == 1)
+        self._shelf.put(
+            name,
+            stored.values,
+            Path("tracks") if is_pose(stored.columns) else source.path,
+            alone=len(self.sources) == 1,
+        )
         self._shapes[name] = stored.values.shape
 
     def _clock(self, name: str, n_steps: int) -> Clock:
@@ -381,7 +429,9 @@ class FeatureSet(Mapping[str, Features]):
             return float(np.quantile(fractions, 0.75)) if fractions else 0
 
         shapes = {self.sources[name]: shape for name, shape in self._shapes.items()}
-        time_first = (self.sidecars[name] or self.sources[name].is_table for name in self._shapes)
+        time_first = (
+            self.sidecars[name] or self.sources[name].is_table or self.headers[name].columns for name in self._shapes
+        )
         time_axis = 0 if time_axis is None and all(time_first) else time_axis
         if time_axis is not None and not self.channels:
             self.channels = int(pd.Series([shape[1 - time_axis] for shape in shapes.values()]).mode()[0])
@@ -419,11 +469,16 @@ class FeatureSet(Mapping[str, Features]):
             name: self.sidecars[name].get("duration") or self.clocks[name].seconds(self.lengths[name]) for name in self
         }
 
-    def subset(self, names: Iterable[str]) -> "FeatureSet":
-        "Some of the videos, with their values shared."
-        part = copy.copy(self)
-        part.sources = {name: self.sources[name] for name in names}
-        return part
+    def transformed(self, transform: Callable[[Features], Features]) -> "FeatureSet":
+        "The same videos, with other features that are worked out once."
+        other = copy.copy(self)
+        other._shelf, other.turned, other.lengths, other.clocks, other.sidecars = _Shelf(1e9), {}, {}, {}, {}
+        for name in self:
+            features = transform(self[name])
+            other._shelf.put(name, features.values, Path("derived"), alone=False)
+            other.turned[name], other.lengths[name], other.clocks[name] = False, len(features.values), features.clock
+            other.sidecars[name], other.channels = {"duration": features.duration}, features.values.shape[1]
+        return other
 
     def common_clock(self) -> Clock | None:
         "The clock that all the videos share, if any. Where a table's own rows begin says nothing of other files."

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
-           'read_frames', 'Extent', 'survey', 'measure', 'frames_at', 'was_misread', 'Header', 'read_header', 'Sampler',
-           'write_video']
+           'read_frames', 'Extent', 'survey', 'measure', 'frames_at', 'was_misread', 'Header', 'has_sound',
+           'read_header', 'Sampler', 'write_video']
 
 # %% ../../nbs/io/video.ipynb #465cf7d5
 import heapq
@@ -328,7 +328,7 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #d8c7b955
+# %% ../../nbs/io/video.ipynb #505b2f54
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
@@ -364,6 +364,11 @@ class Header(NamedTuple):
     height: int
     frame_rate: float
     seconds: float
+
+
+def has_sound(path: Path) -> bool:
+    with _open(path) as (container, _):
+        return bool(container.streams.audio)
 
 
 def read_header(path: Path) -> Header:

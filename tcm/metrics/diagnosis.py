@@ -25,10 +25,12 @@ def verdicts(truth: pd.DataFrame, found: pd.DataFrame, tiou: float = 0.5) -> pd.
     tests = [match(truth, found, [tiou])[0] >= 0, own >= tiou, other >= tiou, own >= 0.1]
     return pd.Series(pd.Categorical(np.select(tests, VERDICTS[:4], VERDICTS[4]), VERDICTS), found.index)
 
-# %% ../../nbs/metrics/diagnosis.ipynb #c4fa2473
-def class_table(truth: pd.DataFrame, found: pd.DataFrame, threshold: float, tiou: float = 0.5) -> pd.DataFrame:
+# %% ../../nbs/metrics/diagnosis.ipynb #9dc022b6
+def class_table(
+    truth: pd.DataFrame, found: pd.DataFrame, threshold: float | pd.DataFrame, tiou: float = 0.5
+) -> pd.DataFrame:
     "For each class: counts, AP over tIoU 0.3 to 0.7, and precision and recall at `tiou`, in percent."
-    short = found[found["score"] >= threshold]
+    short = threshold if isinstance(threshold, pd.DataFrame) else found[found["score"] >= threshold]
     hits = short["label"][match(truth, short, [tiou])[0] >= 0].value_counts()
     table = pd.DataFrame(
         {"actions": truth["label"].value_counts(), "detections": short["label"].value_counts(), "hits": hits}

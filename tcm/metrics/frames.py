@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Rule', 'average_precision', 'scored_moments', 'paint', 'frame_ap']
 
-# %% ../../nbs/metrics/frames.ipynb #21bf15c2
+# %% ../../nbs/metrics/frames.ipynb #c5fd5de1
 from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+
+from ..io.labels.watched import Watched, contains
 
 # %% ../../nbs/metrics/frames.ipynb #c069d2be
 def average_precision(positive: np.ndarray, scores: np.ndarray) -> float:
@@ -41,12 +43,13 @@ def paint(segments: pd.DataFrame, times: np.ndarray, classes: list[str], rule: R
         positive[begin:stop, column] = True
     return positive
 
-# %% ../../nbs/metrics/frames.ipynb #99c20580
+# %% ../../nbs/metrics/frames.ipynb #55f2f35b
 def frame_ap(
     truth: pd.DataFrame,
     scores: Mapping[str, pd.DataFrame],
     rule: Rule = "centres",
     durations: Mapping[str, float] | None = None,  # By default a video ends with its last step
+    watched: Watched | None = None,
 ) -> pd.Series:
     "AP in percent for each class that has a positive, with the videos of `scores` pooled."
     classes, by_video = sorted(truth["label"].unique()), dict(list(truth.groupby("video")))
@@ -55,6 +58,8 @@ def frame_ap(
         centres = table.index.to_numpy(float)
         half_step = (centres[1] - centres[0]) / 2 if len(centres) > 1 else centres[0]
         times, steps = scored_moments(centres, (durations or {}).get(video, centres[-1] + half_step), rule)
+        if watched and video in watched:
+            times, steps = (own[contains(watched[video], times)] for own in (times, steps))
         positives.append(paint(by_video.get(video, truth[:0]), times, classes, rule))
         values.append(table.reindex(columns=classes).to_numpy(np.float32)[steps])
     positive, value = np.concatenate(positives), np.concatenate(values)

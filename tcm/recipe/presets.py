@@ -8,7 +8,7 @@ __all__ = ['DETECTION_SETTINGS', 'RECOGNITION_SETTINGS']
 # %% ../../nbs/recipe/presets.ipynb #bb2fef68
 from typing import Any
 
-# %% ../../nbs/recipe/presets.ipynb #27e05f1f
+# %% ../../nbs/recipe/presets.ipynb #0b96bdf7
 _WITHOUT_ADDITIONS: dict[str, Any] = {
     "motion": False,
     "stretch": 0,
@@ -16,6 +16,7 @@ _WITHOUT_ADDITIONS: dict[str, Any] = {
     "mixing": 0,
     "balance": 0,
     "weigh_brief": False,
+    "optimizer": "adamw",
     "weight_decay": 0,  # which makes AdamW plain Adam
     "max_norm": None,
     "use_anchor_classes": False,

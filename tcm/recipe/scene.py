@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Statistics', 'draw_moments', 'read_moments', 'moving_region', 'input_statistics']
 
-# %% ../../nbs/recipe/scene.ipynb #370121c5
+# %% ../../nbs/recipe/scene.ipynb #77df3ce1
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,21 +14,29 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
+from ..io.labels.watched import Watched, seconds_in
 from ..io.region import Region
 from ..io.video import Size, frames_at
 
-# %% ../../nbs/recipe/scene.ipynb #27c67712
-def draw_moments(segments: pd.DataFrame, durations: Mapping[str, float]) -> pd.DataFrame:
+# %% ../../nbs/recipe/scene.ipynb #3aab9a60
+def _anywhere(spans: np.ndarray, fraction: float) -> float:
+    lengths = spans[:, 1] - spans[:, 0]
+    return np.interp(
+        fraction * seconds_in(spans), np.c_[lengths.cumsum() - lengths, lengths.cumsum()].ravel(), spans.ravel()
+    )
+
+
+def draw_moments(segments: pd.DataFrame, watched: Watched) -> pd.DataFrame:
     "A table of `video` and `time`, in order."
     random, n_classes = np.random.default_rng(0), segments["label"].nunique()
     each = max(2, min(max(300, 16 * n_classes), 900) // n_classes)
     actions = segments.iloc[random.permutation(len(segments))]
-    place = actions["video"].map(dict(zip(sorted(durations), random.permutation(len(durations)))))
+    place = actions["video"].map(dict(zip(sorted(watched), random.permutation(len(watched)))))
     actions = actions.iloc[np.lexsort([place, actions.groupby(["label", "video"]).cumcount()])]
     actions = pd.concat([rows.iloc[np.arange(each) % len(rows)] for _, rows in actions.groupby("label")])
     times = actions["start"] + random.uniform(0.1, 0.9, len(actions)) * (actions["end"] - actions["start"])
     others = actions["video"].iloc[::3]
-    anywhere = pd.DataFrame({"video": others, "time": others.map(durations) * random.random(len(others))})
+    anywhere = pd.DataFrame({"video": others, "time": [_anywhere(watched[video], random.random()) for video in others]})
     moments = pd.concat([pd.DataFrame({"video": actions["video"], "time": times.to_numpy()}), anywhere])
     return moments.sort_values(["video", "time"], ignore_index=True)
 

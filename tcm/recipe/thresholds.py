@@ -11,12 +11,12 @@ import pandas as pd
 
 from ..metrics.segments import f1_curve
 
-# %% ../../nbs/recipe/thresholds.ipynb #73e3678c
-def choose_threshold(truth: pd.DataFrame, found: pd.DataFrame) -> float:
+# %% ../../nbs/recipe/thresholds.ipynb #928b13db
+def choose_threshold(truth: pd.DataFrame, found: pd.DataFrame, out_of_fold: bool = False) -> float:
     "A score at which to cut the list."
     curve = f1_curve(truth, found)
     if not curve.any():
         return 0.3
-    candidates = np.linspace(0.25, 0.5, 26) * curve.max()
+    candidates = np.linspace(0.05, 0.9, 86) if out_of_fold else np.linspace(0.25, 0.5, 26) * curve.max()
     f1 = np.append(0, curve)[np.searchsorted(-curve.index.to_numpy(), -candidates, side="right")]
     return float(f"{np.median(candidates[f1 >= 0.98 * f1.max()]):.2g}")

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Windows', 'Recipe', 'DetectorSettings', 'detector_learner', 'train_detector']
 
-# %% ../../nbs/12_train_detector.ipynb #805a30b3
+# %% ../../nbs/12_train_detector.ipynb #043ce483
 import math
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import pandas as pd
 import torch
 from pydantic import PositiveFloat, create_model
 
-from ..core.devices import once, process, shared_map
+from ..core.devices import once, process
 from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log, reading
 from ..core.run import Run
 from ..core.settings import Part, Settings, between, model_part, setting
@@ -25,25 +26,31 @@ from ..inference.decode import Decoding
 from ..inference.detector import Detector, check_length, join
 from ..inference.learned import LearnedExtractor
 from ..io.dataset import Dataset, Inputs
-from ..io.labels.table import LabelOptions
+from ..io.folds import plan_folds
+from ..io.labels.table import LabelOptions, actions_in
+from ..io.pieces import prepared_part, watched_part
 from ..io.presets import choose
+from ..io.splits import FIRST_RUN
 from ..losses import DetectionLoss
 from ..mcmnet import PAPER_SIZE, MCMNet
 from ..metrics.segments import segment_ap
 from ..norm_location import anchor_grid
-from ..recipe.defaults import detector_defaults, fit_scaler
+from ..recipe.body import BodyScaler
+from ..recipe.defaults import detector_defaults, find_body, fit_scaler
+from ..recipe.ethogram import find_ethogram
 from ..recipe.pixel_defaults import pixel_defaults
-from ..recipe.poses import scaler_from_config, scaler_to_config
 from ..recipe.presets import DETECTION_SETTINGS
+from ..recipe.scalers import scaler_from_config, scaler_to_config
 from ..recipe.thresholds import choose_threshold
-from .frame_cache import FrameCache
+from .earlier import Earlier, check_inputs, detector_keeps, effort
+from .folds import check_plan, cross_validate, scan_pieces
 from .joined import EncoderSettings, FrameBatches, Pixels
 from .loop import Schedule, ValueMetric
 from .saving import RunLearner, fit_run
 from .video_dataset import FOR_FEATURES, video_dataset
 from .windows import Augmentation, WindowBatches
 
-# %% ../../nbs/12_train_detector.ipynb #d52dc29e
+# %% ../../nbs/12_train_detector.ipynb #a9002acc
 class Windows(Part):
     "How features become the model's input, and how much of it makes an epoch."
 
@@ -52,7 +59,10 @@ class Windows(Part):
     window: int = setting(..., "Model steps in a window", ge=4, le=4096)
     resize: bool = setting(False, "Resize each video to one window")
     updates_per_epoch: int = setting(..., "How long an epoch is", ge=1, le=10**7)
-    motion: bool = setting(..., "Add the speeds and distances of tracked points to the features")
+    motion: bool = setting(..., "Turn tracked points into speeds and distances")
+    in_picture: bool | None = setting(
+        None, "Also give their place and direction in the picture; `none` if a class needs them"
+    )
 
 
 class Recipe(Part):
@@ -94,18 +104,18 @@ class DetectorSettings(Settings):
         owners = cls.owners()
         return [name for name in given if name in ("jitter", "flip") or owners[name][0] == "encoder"]
 
-# %% ../../nbs/12_train_detector.ipynb #bb07645b
-def _feature_defaults(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+# %% ../../nbs/12_train_detector.ipynb #544c896e
+def _feature_defaults(dataset: Dataset, given: dict[str, Any], body: BodyScaler | None) -> dict[str, Any]:
     features = dataset.inputs.subset(dataset.videos("train"))
     spans = {"step": features.durations().values(), "stride": [features.lengths[video] for video in features]}
     for name in spans.keys() & given.keys():
         if not 1 <= max(spans[name]) / given[name] <= LIMITS["model steps"]:
             raise InputError(f"The setting {name} cannot be {given[name]:g}, for videos of up to {max(spans[name]):g}.")
-    return detector_defaults(features, dataset.labelled("train"), given)
+    return detector_defaults(features, dataset.labelled("train"), given, body)
 
 
 def _pixel_defaults(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
-    reader, every = dataset.inputs.reader, dataset.inputs.durations()
+    reader, every = dataset.inputs.whole.reader, dataset.inputs.durations()
     if not math.isclose(given.get("step", 1 / reader.rate) * reader.rate, 1):
         raise InputError(f"These videos were read in steps of {1 / reader.rate:g} s. Give the step to video_dataset.")
     durations = {video: every[video] for video in dataset.videos("train")}
@@ -113,30 +123,47 @@ def _pixel_defaults(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     read["frame_size"] = max(32, read["frame_size"])
     return pixel_defaults(dataset.labelled("train"), durations, 1 / reader.rate, given) | read
 
-# %% ../../nbs/12_train_detector.ipynb #7666e302
+# %% ../../nbs/12_train_detector.ipynb #e0eb0458
+def _prepare(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]) -> tuple[Dataset, Scaler | None]:
+    "And the scaler, if that is saved or is for poses."
+    scaler: Scaler | None = scaler_from_config(saved["scaler"]) if saved else None
+    if (part := watched_part(dataset)).labelled("train").empty:
+        raise InputError("No labelled action lies in a watched part of a training video.")
+    if not saved and "reader" not in dataset.origin:
+        scaler = find_body(
+            part.inputs.subset(part.videos("train")), dataset.origin.get("columns", []), part.labelled("train"), given
+        )
+    return prepared_part(dataset, scaler), scaler
+
+# %% ../../nbs/12_train_detector.ipynb #00d2b759
 def _resolve(
-    kind: type[DetectorSettings], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]
+    kind: type[DetectorSettings],
+    dataset: Dataset,
+    scaler: Scaler | None,
+    given: dict[str, Any],
+    saved: dict[str, Any],
+    part: float,
 ) -> tuple[DetectorSettings, Framing]:
-    joined = isinstance(dataset.inputs, FrameCache)
+    "Training takes this `part` of its usual length."
+    joined, body = "reader" in dataset.origin, scaler if isinstance(scaler, BodyScaler) else None
     if not joined and (unused := kind.for_encoder(given)):
         raise InputError(f"The setting {listing(unused)} is for a learned encoder, and this run has none.")
     if joined and (unused := [name for name in FOR_FEATURES if given.get(name)]):
         raise InputError(f"The setting {listing(unused)} is for frozen features, and this run learns an encoder.")
     size: dict[str, Any] = PAPER_SIZE | {"learning_rate": 2e-3} if given.get("size") == "paper" else {}
-    chosen = (_pixel_defaults if joined else _feature_defaults)(dataset, given) | size
-    chosen |= {name: value for name, value in given.items() if name != "encoder"} | kind.flatten(saved)
-    chosen |= {name: saved[name] for name in ("window", "step") if saved.get(name)}
-    if saved:
-        scaler = scaler_from_config(saved["scaler"])
-    elif joined:  # the encoder ends in a batch norm
+    given = given | (timing := {name: saved[name] for name in ("window", "step") if saved.get(name)})
+    chosen = (_pixel_defaults(dataset, given) if joined else _feature_defaults(dataset, given, body)) | size
+    chosen["epochs"] = max(1, round(part * chosen["epochs"]))
+    chosen |= {name: value for name, value in given.items() if name != "encoder"} | kind.flatten(saved) | timing
+    if joined and not scaler:  # the encoder ends in a batch norm
         scaler = Scaler.identity(chosen.get("encoder_widths", EncoderSettings().encoder_widths)[-1])
-    else:
-        scaler = fit_scaler(dataset.inputs.subset(dataset.videos("train")), chosen["motion"])
+    if not scaler or not scaler.mean:
+        scaler = fit_scaler(dataset.inputs.subset(dataset.videos("train")), chosen, body)
     settings = kind.resolve(chosen, {"in_channels": len(scaler.mean), "n_classes": len(dataset.classes)})
     windows = settings.windows
     return settings, Framing(scaler, windows.window, None if windows.resize else windows.step)
 
-# %% ../../nbs/12_train_detector.ipynb #5db70768
+# %% ../../nbs/12_train_detector.ipynb #85cc4566
 def _build(
     model: type[MCMNet], arguments: dict[str, Any], settings: DetectorSettings, framing: Framing, dataset: Dataset
 ) -> Detector:
@@ -151,13 +178,15 @@ def _build(
         network = model(**arguments)
         network.lower_class_odds(torch.tensor(settings.recipe.class_weights))
         extractor = None
-        if isinstance(dataset.inputs, FrameCache):
-            extractor = LearnedExtractor(Encoder(**settings.encoder.model_dump()), dataset.inputs.reader)
+        if "reader" in dataset.origin:
+            extractor = LearnedExtractor(Encoder(**settings.encoder.model_dump()), dataset.inputs.whole.reader)
     anchors = anchor_grid(framing.window, network.longest_anchor, network.anchor_density)
     check_limit("With this window, longest_anchor and anchor_density, the model", "anchors in a window", len(anchors))
-    return Detector(network, dataset.classes, framing, settings.decoding, extractor=extractor)
+    durations = dataset.inputs.subset(dataset.videos("train")).durations()
+    ethogram = find_ethogram(dataset.labelled("train"), durations, settings.windows.step)
+    return Detector(network, dataset.classes, framing, settings.decoding, ethogram=ethogram, extractor=extractor)
 
-
+# %% ../../nbs/12_train_detector.ipynb #e327b395
 def _describe(dataset: Dataset, settings: Any) -> str:
     rates = listing(sorted({f"{clock.rate:.4g}" for clock in dataset.inputs.clocks.values()}), 3)
     windows, channels = settings.windows, settings.model.in_channels
@@ -170,13 +199,9 @@ def _describe(dataset: Dataset, settings: Any) -> str:
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/12_train_detector.ipynb #d7f13650
+# %% ../../nbs/12_train_detector.ipynb #fcd6a52c
 def _detect(detector: Detector, dataset: Dataset, videos: list[str]) -> pd.DataFrame:
-    def scan(video: str) -> pd.DataFrame:
-        inputs, learned = dataset.inputs, detector.extractor
-        return detector.scan(inputs.encoded(video, learned.encoder) if learned else inputs[video])[0]
-
-    return join(dict(zip(videos, shared_map(scan, videos))))
+    return join({video: found for video, (found, _) in scan_pieces(detector, dataset, videos).items()})
 
 
 def _val_map(detector: Detector, dataset: Dataset) -> float:
@@ -194,10 +219,10 @@ def _calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     videos, truth = dataset.videos(split), dataset.labelled(split)
     videos = videos[:: 1 + len(videos) // 100]
     threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos))
-    log.info(f"Chose a threshold of {threshold:g} on {len(videos)} {split} videos.")
+    log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
     return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
 
-# %% ../../nbs/12_train_detector.ipynb #841d68ef
+# %% ../../nbs/12_train_detector.ipynb #1a17e03a
 def _batches(dataset: Dataset, settings: DetectorSettings, detector: Detector) -> tuple[Any, Any]:
     "For training, and for validation if there are videos for it."
     kind: Any = WindowBatches
@@ -209,15 +234,30 @@ def _batches(dataset: Dataset, settings: DetectorSettings, detector: Detector) -
         learned.encoder.standardise(torch.cat([train[index][0][:, ::8] for index in range(8)]))
     return train, kind(dataset, "val", framing, None, size, 8) if dataset.videos("val") else None
 
+# %% ../../nbs/12_train_detector.ipynb #d3e20540
+class _Training(NamedTuple):
+    learn: RunLearner
+    detector: Detector  # Of the learner's own model
 
-def _learner(
-    model: type[MCMNet], dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any
-) -> RunLearner:
-    settings, framing = _resolve(DetectorSettings.of(model), dataset, given, saved)
+
+def _training(
+    model: type[MCMNet],
+    whole: Dataset,
+    given: dict[str, Any],
+    saved: dict[str, Any],
+    cbs: Any,
+    earlier: Earlier | None = None,
+) -> _Training:
+    kept = saved or (detector_keeps(earlier, given) if earlier else {})
+    dataset, scaler = _prepare(whole, given, kept)
+    part = effort(earlier.actions, whole.labelled("train")) if earlier else 1
+    settings, framing = _resolve(DetectorSettings.of(model), dataset, scaler, given, kept, part)
     # A subclass may give its parent defaults of its own, so it is passed only what was set.
     arguments = settings.model.model_dump(exclude_unset=model is not MCMNet)
     detector = _build(model, arguments, settings, framing, dataset)
     train, valid = _batches(dataset, settings, detector)
+    if earlier:
+        earlier.load_into(detector.trained, detector.classes, heads=("anchor_head.last", "step_head.2"))
     unused = [
         name for name in ("anchor_classes", "step_classes", "shifts") if not getattr(settings.decoding, f"use_{name}")
     ]
@@ -226,19 +266,42 @@ def _learner(
     learn = RunLearner(detector.trained, train, valid, loss, settings.schedule, metrics, cbs)
     config = {"kind": "detector", "model": arguments, "model_class": model.__name__, "threshold": detector.threshold}
     config |= {"window": framing.window, "step": framing.step, "scaler": scaler_to_config(framing.scaler)}
-    return learn.describe(dataset, settings, given, config, partial(_calibrate, detector, dataset))
+    config |= {"classes": detector.classes, "ethogram": asdict(detector.ethogram)} | (
+        earlier.origin() if earlier else {}
+    )
+    return _Training(learn.describe(whole, settings, given, config, partial(_calibrate, detector, dataset)), detector)
 
-# %% ../../nbs/12_train_detector.ipynb #56dfc162
+# %% ../../nbs/12_train_detector.ipynb #b8807b2a
+def _for_a_part(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in given if name not in ("class_weights", "touching")}
+
+
 def _judge(model: type[MCMNet], given: dict[str, Any], dataset: Dataset) -> float:
     shorter = {
         "epochs": min(6, given.get("epochs", 6)),
         "updates_per_epoch": min(50, given.get("updates_per_epoch", 50)),
     }
-    own = {name: given[name] for name in given if name not in ("class_weights", "touching")}  # it may lack a class
-    learn = _learner(model, dataset, own | shorter, {}, None)
-    return learn.trial()
+    return _training(model, dataset, _for_a_part(given) | shorter, {}, None).learn.trial()
 
-# %% ../../nbs/12_train_detector.ipynb #68efe26a
+
+def _train_fold(
+    model: type[MCMNet], given: dict[str, Any], earlier: Earlier | None, dataset: Dataset, run: Run
+) -> Detector:
+    saved = once(lambda: run.saved("detector", dataset.checksum, _for_a_part(given)))
+    learn, detector = _training(model, dataset, _for_a_part(given), saved, None, earlier)
+    learn.calibrate = dict  # the folds choose a threshold together
+    fit_run(learn, run)
+    run.load_weights(detector.trained)
+    return detector
+
+
+def _add_folds(learn: RunLearner, folds: int, grouped: bool, train: Any, earlier: Earlier | None, run: Run) -> None:
+    dataset, plan = learn.dataset, plan_folds(learn.dataset, folds, grouped)
+    check_plan(dataset, plan)
+    unseen = earlier and not earlier.lineage.among(dict(zip(dataset.table["video"], dataset.table["sha256"])))[0]
+    learn.calibrate = partial(cross_validate, dataset, plan, partial(train, earlier if unseen else None), run)
+
+# %% ../../nbs/12_train_detector.ipynb #baff0934
 def detector_learner(
     inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
     labels: str | Path | pd.DataFrame | None = None,
@@ -251,36 +314,43 @@ def detector_learner(
     cbs: Any = None,
     validation: float = 0.2,  # The fraction of the training videos to validate on, if there are no `val` videos
     run: Run | None = None,  # Where to keep features, and whose splits and settings to keep to
+    from_run: str | Path | None = None,  # An earlier run to start from
+    folds: int | None = None,  # For `train_detector`: to cross-validate on, once the model is trained
+    group: str | None = None,  # The labels' column that keeps videos in one fold
     **settings: Any,  # Such as `crop`, `encoder` and `epochs`
 ) -> RunLearner:
     "A fastai `Learner` for MCMNet, with `save_run`."
     given: dict[str, Any] = choose("preset", preset, DETECTION_SETTINGS) if preset else {}
     given = given | (kind := DetectorSettings.of(model)).check({"seed": 0} | settings)
-    if not isinstance(inputs, Dataset):
+    earlier = Earlier(from_run, "detector") if from_run else None
+    if (folds is not None or group) and not (run and 2 <= (folds or 0) <= LIMITS["folds"]):
+        raise InputError(
+            f"--folds must be from 2 to {LIMITS['folds']}, and --group needs it. In Python, use train_detector."
+        )
+    if isinstance(inputs, Dataset):
+        inputs = inputs.following(earlier.lineage if earlier else FIRST_RUN, bool(folds))
+    else:
         validation = validation or 0.1 * given.get("search_exponent", False)
         asked = {name: value for name, value in given.items() if kind.owners()[name][0] != "model"}
         asked["encoder"] = given.get("encoder") or ("learn" if kind.for_encoder(given) else None)
-        inputs = video_dataset(
-            inputs,
-            labels,
-            rate,
-            preset,
-            backbone,
-            options,
-            time_axis,
-            validation,
-            run,
-            partial(_judge, model, given),
-            **asked,
-        )
-    if untrained := sorted(set(inputs.table["label"]) - {"", *inputs.classes}):
+        options = (options or LabelOptions()).grouped_by(group)
+        reading_as = (rate, preset, backbone, options, time_axis, validation, run, partial(_judge, model, given))
+        inputs = video_dataset(inputs, labels, *reading_as, earlier, bool(folds), **asked)
+    if earlier:
+        check_inputs(earlier, inputs.origin, getattr(inputs.inputs, "channels", None))
+        earlier.announce(inputs.classes)
+    if untrained := sorted(set(actions_in(inputs.table)["label"]) - set(inputs.classes)):
         log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
-    saved = once(lambda: run.saved("detector", inputs.checksum, given)) if run else {}
-    learn = _learner(model, inputs, given, saved, cbs)
+    study = {name: value for name, value in {"folds": folds, "group": group, "from": bool(earlier)}.items() if value}
+    saved = once(lambda: run.saved("detector", inputs.checksum, given | study)) if run else {}
+    learn = _training(model, inputs, given, saved, cbs, earlier).learn
+    learn.config["settings"] |= study
+    if folds and run:
+        _add_folds(learn, folds, bool(group), partial(_train_fold, model, given), earlier, run)
     log.info(_describe(inputs, learn.settings))
     return learn
 
-# %% ../../nbs/12_train_detector.ipynb #fe39c396
+# %% ../../nbs/12_train_detector.ipynb #b73da758
 def train_detector(
     inputs: Inputs | Dataset,
     labels: str | Path | pd.DataFrame | None,
@@ -293,7 +363,7 @@ def train_detector(
     time_axis: int | None = None,
     seed: int = 0,
     model: type[MCMNet] = MCMNet,
-    **settings: Any,  # See the settings page. Also `cbs` and `validation`
+    **settings: Any,  # See the settings page. Also `cbs`, `validation`, `folds`, `group` and `from_run`
 ) -> Detector:
     "Train into the run folder `out`. The other arguments are those of `detector_learner`."
     with Run(out).claim(resume) as run:

@@ -52,7 +52,7 @@ def brighten(pictures: np.ndarray, factor: float) -> np.ndarray:
     rows = pictures.reshape(-1, len(offset)) * np.int16(scale) + offset
     return (rows // 64).clip(0, 255).astype(np.uint8).reshape(pictures.shape)
 
-# %% ../../nbs/16_joined.ipynb #ea37a9ac
+# %% ../../nbs/16_joined.ipynb #bcbc6afe
 class FrameBatches(WindowBatches):
     "`(pictures, mask)` for `JoinedNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -72,7 +72,8 @@ class FrameBatches(WindowBatches):
 
     def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
         (video, start, stride), window = self.place(random), self.framing.window
-        pictures = self.features.pictures(video, (start + (np.arange(window) + 0.5) * stride).astype(int))
+        steps = (start + (np.arange(window) + 0.5) * stride).astype(int)
+        pictures = np.asarray(self.features[video].values[steps.clip(0, self.features.lengths[video] - 1)])
         mask = np.arange(window) < count_steps(self.features.lengths[video] - start, stride)
         segments = segments_in(self.segments[video], start, stride, window)
         if self.training:

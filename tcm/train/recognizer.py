@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuning', 'freeze', 'RecognizerSettings', 'recognizer_learner', 'train_recognizer']
 
-# %% ../../nbs/14_train_recognizer.ipynb #2f4ef905
+# %% ../../nbs/14_train_recognizer.ipynb #f0fb6f92
 import copy
 import math
 from dataclasses import replace
@@ -31,11 +31,13 @@ from ..io.clip_dataset import clip_dataset
 from ..io.dataset import Dataset
 from ..io.labels.table import LabelOptions
 from ..io.presets import choose
+from ..io.splits import FIRST_RUN
 from ..metrics.clips import accuracies
 from ..recipe.clip_defaults import TRIAL_UPDATES, clip_region, is_clear, model_defaults, recognizer_defaults, skill
 from ..recipe.presets import RECOGNITION_SETTINGS
 from ..recipe.scene import input_statistics
 from .clip_batches import CentreBatches, ClipBatches, fit_head, keep_in_memory
+from .earlier import Earlier, effort
 from .loop import GradientAccumulation, Schedule
 from .processes import Gathered
 from .saving import RunLearner, fit_run
@@ -193,7 +195,11 @@ def _tuning_helps(dataset: Dataset, chosen: dict[str, Any]) -> bool:
     log.info(f"In a trial, tuning takes the pretrained network from {before:.0f}% to {(after := learn.trial()):.0f}%.")
     return after > before + 2
 
-# %% ../../nbs/14_train_recognizer.ipynb #8a50e67a
+# %% ../../nbs/14_train_recognizer.ipynb #1d2ff143
+def _untuned(settings: RecognizerSettings) -> RecognizerSettings:
+    return settings.model_copy(update={"schedule": settings.schedule.model_copy(update={"epochs": 0})})
+
+
 def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSettings, Any]:
     (settings, model, recall), (clips, targets) = _prepare(dataset, chosen), _examples(dataset, "train")
     if chosen.keys() & {"backbone", "pretrained", "backbone_arguments", "freeze", "probe", "mean", "std"}:
@@ -211,22 +217,53 @@ def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSetting
     if tuned:
         return settings, model
     log.info("The probe is kept as it is. Pass --epochs to tune it.")
-    return settings.model_copy(update={"schedule": settings.schedule.model_copy(update={"epochs": 0})}), model
+    return _untuned(settings), model
 
-# %% ../../nbs/14_train_recognizer.ipynb #602673c1
-def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any) -> RunLearner:
+# %% ../../nbs/14_train_recognizer.ipynb #3d8e5b53
+def _settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    built = rebuild(config["model"])
+    chosen: dict[str, Any] = {"whole": False, "region": None} | RecognizerSettings.flatten(config)
+    chosen["epochs"] = max(1, chosen.get("epochs", 1))  # a probe that was kept has none
+    return chosen | {"mean": built.mean, "std": built.std, "pretrained": False}  # the run has the weights
+
+
+def _start_from(earlier: Earlier, dataset: Dataset, given: dict[str, Any]) -> tuple[RecognizerSettings, Any]:
+    config, (clips, targets) = earlier.config, _examples(dataset, "train")
+    earlier.refuse_changes(
+        given, {name: value for name, value in (config["model"] | config["view"]).items() if name != "dropout"}
+    )
+    earlier.announce(dataset.classes)
+    epochs = config["schedule"]["epochs"] if "schedule" in config else len(pd.read_csv(earlier.folder / "history.csv"))
+    usual = recognizer_defaults(len(clips), config["model"] | config["view"] | {"pretrained": True}, gentle=True)
+    shorter = {
+        "epochs": max(2, round((epochs or usual["epochs"]) * effort(earlier.actions, dataset.labelled("train"))))
+    }
+    settings, model, _ = _prepare(
+        dataset, usual | _settings_of(config) | shorter | given | {"n_classes": len(dataset.classes)}
+    )
+    earlier.load_into(model, dataset.classes, heads=("head.1",))
+    if epochs or "epochs" in given:
+        return settings, model
+    model.head.load_state_dict(
+        once(lambda: (fit_head(model, clips, targets, settings.view), model.head.state_dict())[1])
+    )
+    return _untuned(settings), model
+
+# %% ../../nbs/14_train_recognizer.ipynb #d6fd02aa
+def _run_learner(
+    dataset: Dataset, given: dict[str, Any], saved: dict[str, Any], cbs: Any, earlier: Earlier | None
+) -> RunLearner:
     clips, targets = _examples(dataset, "train")
     if saved:
-        earlier = rebuild(saved["model"])
-        chosen: dict[str, Any] = given | {"whole": False, "region": None} | RecognizerSettings.flatten(saved)
-        chosen |= {"mean": earlier.mean, "std": earlier.std, "pretrained": False}  # the checkpoint has the weights
-        chosen["epochs"] = max(1, chosen["epochs"])  # a probe that was kept has none, and has finished
+        settings, model = _choose(dataset, given | _settings_of(saved))
+    elif earlier:
+        settings, model = _start_from(earlier, dataset, given)
     else:
         alike = len({clip.size for clip in clips + _examples(dataset, "val")[0]}) == 1
         chosen = given | {
             "region": clip_region(clips, targets, given.get("crop")) if alike or given.get("crop") else None
         }
-    settings, model = _choose(dataset, chosen)
+        settings, model = _choose(dataset, chosen)
     view, arguments = settings.view, settings.model.model_dump(exclude={"pretrained"})
     log.info(
         f"{len(clips):,} training clips of {len(dataset.classes)} classes, as {view.n_frames} frames of {view.size} "
@@ -236,9 +273,10 @@ def _run_learner(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any],
     arguments.update(n_frames=view.n_frames, mean=model.mean, std=model.std)
     seconds = np.median([clip.duration * min(1, (view.span or clip.total) / clip.total) for clip in clips])
     config = {"kind": "recognizer", "model": arguments, "views": settings.tuning.views, "clip_seconds": float(seconds)}
+    config |= earlier.origin() if earlier else {}
     return _learner(dataset, settings, model, cbs).describe(dataset, settings, given, config)
 
-# %% ../../nbs/14_train_recognizer.ipynb #28bfe3e4
+# %% ../../nbs/14_train_recognizer.ipynb #863bea4c
 def recognizer_learner(
     clips: Paths | pd.DataFrame | Dataset,  # Class folders, list files, or a table of `video` and `label`
     preset: str | None = None,
@@ -248,16 +286,23 @@ def recognizer_learner(
     validation: float = 0.2,  # The fraction of the training clips to validate on, if there are no `val` clips
     run: Run | None = None,  # Whose splits and settings to keep to
     segments: str | Path | pd.DataFrame | None = None,  # Labels with times, if `clips` are long videos
+    from_run: str | Path | None = None,  # An earlier run to start from
     **settings: Any,
 ) -> RunLearner:
     "A fastai `Learner` for DMTNet, with `save_run`."
     given: dict[str, Any] = choose("preset", preset, RECOGNITION_SETTINGS) if preset else {}
     given = given | RecognizerSettings.check({"seed": 0} | settings)
     parse_views(given.get("views", "1x1"))
-    dataset = clips if isinstance(clips, Dataset) else clip_dataset(clips, videos, options, validation, run, segments)
-    return _run_learner(
-        dataset, given, once(lambda: run.saved("recognizer", dataset.checksum, given)) if run else {}, cbs
-    )
+    earlier = Earlier(from_run, "recognizer") if from_run else None
+    if earlier and given.get("crop"):
+        raise InputError("--from sees the clips as the earlier run did, so it cannot go with --crop.")
+    lineage = earlier.lineage if earlier else FIRST_RUN
+    if isinstance(clips, Dataset):
+        dataset = clips.following(lineage)
+    else:
+        dataset = clip_dataset(clips, videos, options, validation, run, segments, lineage)
+    saved = once(lambda: run.saved("recognizer", dataset.checksum, given)) if run else {}
+    return _run_learner(dataset, given, saved, cbs, earlier)
 
 
 def train_recognizer(
@@ -268,7 +313,7 @@ def train_recognizer(
     videos: str | Path | None = None,
     encoding: str | None = None,
     seed: int = 0,
-    **settings: Any,  # See the settings page. Also `segments`, `options`, `cbs` and `validation`
+    **settings: Any,  # See the settings page. Also `segments`, `options`, `from_run`, `cbs` and `validation`
 ) -> Recognizer:
     "What `tcm train-clips` does: our schedule, on all the training clips, into the run folder `out`."
     with Run(out).claim(resume) as run:

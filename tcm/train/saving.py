@@ -39,7 +39,7 @@ class Checkpoints(Callback):
             self.bar.set_postfix(self.history[-1], refresh=False)
             once(lambda: self.target.checkpoint(self.model, self.opt.opt, self.history))
 
-# %% ../../nbs/train/saving.ipynb #f85647de
+# %% ../../nbs/train/saving.ipynb #1e0b401e
 class RunLearner(ScheduledLearner):
     "What `detector_learner` and `recognizer_learner` return."
 
@@ -53,7 +53,7 @@ class RunLearner(ScheduledLearner):
     ) -> Self:
         "Say what is being trained."
         self.dataset, self.settings, self.calibrate = dataset, settings, calibrate
-        self.config = {
+        self.config: dict[str, Any] = {
             "data": dataset.checksum,
             "settings": given | {"processes": process()[1]},
             "classes": dataset.classes,

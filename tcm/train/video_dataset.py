@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #660c2610
+# %% ../../nbs/train/video_dataset.ipynb #0644e560
 import hashlib
 import shutil
 import tempfile
@@ -24,21 +24,23 @@ from ..core.errors import InputError, listing, log
 from ..core.files import is_stored, read_config
 from ..core.problems import Problem, settle
 from ..core.run import Run
-from ..inference.extract import extract
+from ..inference.extract import extract, take_over
 from ..inference.steps import StepReader
 from ..io.dataset import Dataset, Inputs, Matched, is_video, match_and_split, open_dataset
 from ..io.feature_files import FeatureSet, Source, fixed_rate
 from ..io.labels.table import LabelOptions
 from ..io.labels.validation import check_fit
+from ..io.labels.watched import Spans, cut_to, marked_spans, seconds_in, within
 from ..io.region import Region, place_crop
-from ..io.splits import held_out
+from ..io.splits import FIRST_RUN, held_out
 from ..io.video import EXTRACTION_RATE, Header, read_header, survey
 from ..metrics.frames import paint
 from ..recipe import pixel_defaults as rules
 from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
+from .earlier import Earlier
 from .frame_cache import FrameCache
 
-# %% ../../nbs/train/video_dataset.ipynb #cbe4f5aa
+# %% ../../nbs/train/video_dataset.ipynb #8620eaac
 def _attempt(video: Path) -> Header | str:
     try:
         return read_header(video)
@@ -46,26 +48,33 @@ def _attempt(video: Path) -> Header | str:
         return str(error)
 
 
+def _headers(paths: Mapping[str, Path]) -> dict[str, Header]:
+    headers: list[Any] = shared_map(_attempt, list(paths.values()))
+    if failures := [header for header in headers if isinstance(header, str)]:
+        raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
+    return dict(zip(paths, headers))
+
+# %% ../../nbs/train/video_dataset.ipynb #fce3e56c
 @dataclass
 class Footage:
     "The `train` and `val` videos, and the actions of the training ones."
 
     paths: dict[str, Path]
+    headers: dict[str, Header]
     segments: pd.DataFrame
+    marked: dict[str, Spans]
 
     def __post_init__(self) -> None:
-        headers: list[Any] = shared_map(_attempt, list(self.paths.values()))
-        if failures := [header for header in headers if isinstance(header, str)]:
-            raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
-        self.headers: dict[str, Header] = dict(zip(self.paths, headers))
-        self.seconds = sum(header.seconds for header in headers)
+        self.watched = within(self.marked, {name: header.seconds for name, header in self.headers.items()})
+        self.until = {name: float(spans.max(initial=0)) for name, spans in self.marked.items()}
+        self.seconds = sum(min(header.seconds, self.until.get(name, np.inf)) for name, header in self.headers.items())
         own = [self.headers[video] for video in self.segments["video"].unique()]
         self.width, self.height, self.frame_rate, _ = np.quantile(own, 0.5, axis=0, method="lower").tolist()
 
     @cached_property
     def moments(self) -> tuple[pd.DataFrame, np.ndarray]:
         "And which classes each shows."
-        moments = draw_moments(self.segments, {name: self.headers[name].seconds for name in self.segments["video"]})
+        moments = draw_moments(self.segments, {name: self.watched[name] for name in self.segments["video"]})
         classes, by_video = sorted(self.segments["label"].unique()), dict(list(self.segments.groupby("video")))
         shown = [paint(by_video[video], rows["time"].to_numpy(), classes) for video, rows in moments.groupby("video")]
         return moments, np.concatenate(shown)
@@ -96,7 +105,7 @@ def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> 
     features = np.concatenate([extractor.appearance(pictures[n : n + 16]) for n in range(0, len(pictures), 16)])
     return extractor, once(lambda: rules.appearance_skill(features, positive, moments))
 
-# %% ../../nbs/train/video_dataset.ipynb #fbe7b220
+# %% ../../nbs/train/video_dataset.ipynb #89f2caf9
 def _extracted(paths: Mapping[str, Path], out: Path, extractor: Any) -> dict[str, Source]:
     if failures := extract(list(paths.values()), out, extractor):
         raise InputError(
@@ -118,20 +127,22 @@ def _reader(footage: Footage, region: Region | None, rate: float | None, given: 
 
 
 def _cached(matched: Matched, footage: Footage, reader: StepReader, folder: Path) -> Dataset:
-    cache = FrameCache(folder, reader, footage.paths, matched.fingerprints)
-    table = matched.table(cache.durations(), [reader.rate], certain=True)
+    cache = FrameCache(folder, reader, footage.paths, matched.fingerprints, footage.until)
+    partly_read = {name: footage.headers[name].seconds for name in cache if name in footage.until}
+    table = matched.table(cache.durations() | partly_read, [reader.rate], certain=True)
     checksum = hashlib.sha256(f"{table.to_csv(index=False)} {reader}".encode()).hexdigest()
     return Dataset(table, cache, checksum, matched.origin() | {"reader": asdict(reader)})
 
-# %% ../../nbs/train/video_dataset.ipynb #b41be865
+# %% ../../nbs/train/video_dataset.ipynb #c31718fa
 Judge = Callable[[Dataset], float]  # Trains briefly, and gives the score on the `val` videos
 
 
 def _trial_table(matched: Matched, footage: Footage) -> pd.DataFrame:
     videos = sorted(footage.segments["video"].unique(), key=matched.fingerprints.__getitem__)
-    seconds = np.cumsum([footage.headers[video].seconds for video in videos])
+    seconds = np.cumsum([seconds_in(footage.watched[video]) for video in videos])
     rows = footage.segments[footage.segments["video"].isin(videos[: max(3, int(np.searchsorted(seconds, 1800)))])]
     chosen = held_out(rows.groupby("video")["label"].agg(set).to_dict(), matched.fingerprints, 1 / 3)
+    rows = matched.labels.table[matched.labels.table["video"].isin(rows["video"])]  # with their marks
     return rows.assign(split=np.where(rows["video"].isin(chosen), "val", "train"))
 
 
@@ -143,7 +154,8 @@ def _trial(matched: Matched, footage: Footage, frozen: Any, reader: StepReader, 
     paths = {video: footage.paths[video] for video in table["video"].unique()}
     features = FeatureSet(_extracted(paths, folder / "trial", frozen), fixed_rate(None))
     scores = {"frozen": judge(Dataset(table, features, ""))}
-    scores["learn"] = judge(Dataset(table, FrameCache(folder, reader, paths, matched.fingerprints), ""))
+    cache = FrameCache(folder, reader, paths, matched.fingerprints, footage.until)
+    scores["learn"] = judge(Dataset(table, cache, "", {"reader": asdict(reader)}))
     log.info(
         "On held-out training videos, frozen features score {frozen:.1f} mAP, and learned ones {learn:.1f}.".format(
             **scores
@@ -151,7 +163,7 @@ def _trial(matched: Matched, footage: Footage, frozen: Any, reader: StepReader, 
     )
     return max(scores, key=scores.__getitem__)
 
-# %% ../../nbs/train/video_dataset.ipynb #97598e7b
+# %% ../../nbs/train/video_dataset.ipynb #ba4c4398
 FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing")
 
 
@@ -170,12 +182,14 @@ def _decided(given: Mapping[str, Any], backbone: Any, preset: str | None, run: R
     return "frozen", Extractor.load(run.folder / "extractor") if backbone is None else backbone
 
 
-def _seen_by_extractor(sources: dict[str, Source], backbone: Any) -> dict[str, str]:
+def _seen_by_extractor(sources: dict[str, Source], backbone: Any, earlier: Earlier | None) -> dict[str, str]:
+    if earlier:
+        return Run(earlier.folder / "extractor").seen()
     if backbone is None:
         return Run(next(iter(sources.values())).path.parent / "extractor").seen()
     return Run(backbone).seen() if isinstance(backbone, str | Path) else getattr(backbone, "seen", {})
 
-# %% ../../nbs/train/video_dataset.ipynb #a0f77ab9
+# %% ../../nbs/train/video_dataset.ipynb #3096acfe
 def _first_choice(footage: Footage, skill: np.ndarray, rate: float | None, can_try: bool) -> str | None:
     if len(skill):
         log.info(f"Pretrained features show the classes with a skill of {skill.mean():.2f}, where 1 is perfect.")
@@ -188,17 +202,34 @@ def _first_choice(footage: Footage, skill: np.ndarray, rate: float | None, can_t
     return choice
 
 
-def _refuse_wrong_clock(matched: Matched, footage: Footage) -> None:
-    "Before any time is spent. A header may be wrong, so it only raises the doubt."
+def _footage(matched: Matched) -> Footage:
+    "A wrong clock is refused here, before any time is spent. A header may be wrong, so it only raises the doubt."
+    headers = _headers(paths := {name: source.path for name, source in matched.sources.items()})
 
     def fatal(durations: Mapping[str, float]) -> list[Problem]:
         check_fit(labels := replace(matched.labels, problems=[]), durations, True, matched.trust_times)
         return [problem for problem in labels.problems if problem.fatal]
 
-    if fatal({name: header.seconds for name, header in footage.headers.items()}):
-        settle(fatal({name: survey(path, warn=False).end for name, path in footage.paths.items()}))
+    if fatal(durations := {name: header.seconds for name, header in headers.items()}):
+        settle(fatal(durations := {name: survey(path, warn=False).end for name, path in paths.items()}))
+    matched.mark_unlabelled(durations)
+    marked = marked_spans(matched.labels.settle().table)
+    return Footage(paths, headers, cut_to(marked, matched.labels.segments.query("split == 'train'")), marked)
 
-# %% ../../nbs/train/video_dataset.ipynb #8a16cb16
+# %% ../../nbs/train/video_dataset.ipynb #5c16c617
+def _read_as_earlier(matched: Matched, earlier: Earlier, rate: float | None, backbone: Any, folder: Path) -> Dataset:
+    footage = _footage(matched)
+    if "reader" in earlier.config:
+        return _cached(matched, footage, StepReader.from_config(earlier.config["reader"]), folder / Run.CACHE)
+    if not (earlier.folder / "extractor").is_dir():
+        raise InputError(f"The inputs are videos, but {earlier.folder} has no extractor. Give features like its own.")
+    from tcm.inference.extractor import Extractor
+
+    extractor = backbone or Extractor.load(earlier.folder / "extractor")
+    once(lambda: take_over(earlier.folder / "features", folder / "features", list(footage.paths.values()), extractor))
+    return open_dataset(matched, _extracted(footage.paths, folder / "features", extractor), rate)
+
+# %% ../../nbs/train/video_dataset.ipynb #88aafff6
 def _read_videos(
     matched: Matched,
     given: Mapping[str, Any],
@@ -208,9 +239,7 @@ def _read_videos(
     judge: Judge | None,
     folder: Path,
 ) -> Dataset:
-    segments = matched.labels.segments.query("split == 'train'")
-    footage = Footage({name: source.path for name, source in matched.sources.items()}, segments)
-    _refuse_wrong_clock(matched, footage)
+    footage = _footage(matched)
     (encoder, backbone), frozen = _decided(given, backbone, matched.preset, run), None
     named = backbone is not None or matched.preset
     region = footage.region(given.get("crop"), search=not named)
@@ -233,7 +262,7 @@ def _read_videos(
     log.info(f"Encoder: learned, on {reader.size[1]} x {reader.size[0]} pixels, at {reader.rate:.4g} steps a second.")
     return _cached(matched, footage, reader, folder / Run.CACHE)
 
-# %% ../../nbs/train/video_dataset.ipynb #da08f0c6
+# %% ../../nbs/train/video_dataset.ipynb #fac0246a
 def video_dataset(
     inputs: Inputs,
     labels: Any,
@@ -245,28 +274,50 @@ def video_dataset(
     validation: float = 0,
     run: Run | None = None,  # Holds what is read. Without one, a temporary folder lasts as long as the dataset
     judge: Judge | None = None,  # Without one there is no trial
+    earlier: Earlier | None = None,
+    folds: bool = False,
     **given: Any,  # The settings, of which `encoder`, `crop`, `frame_size` and `step` matter here
 ) -> Dataset:
     "`feature_dataset`, for inputs that may be videos."
     if labels is None:
         raise InputError("Training needs labels: a path, or a DataFrame.")
-    splitting = {"recorded": once(lambda: run.videos()["split"].to_dict()) if run else None, "validation": validation}
+    splitting: dict[str, Any] = {
+        "recorded": once(lambda: run.videos()["split"].to_dict()) if run else None,
+        "validation": validation,
+    }
+    splitting |= {"lineage": earlier.lineage if earlier else FIRST_RUN, "folds": folds}
+    if earlier and (isinstance(backbone, str | Path) or given.get("crop")):
+        raise InputError("--from reads videos as the earlier run did, so it cannot go with --backbone or --crop.")
     matched = match_and_split(
-        inputs, labels, rate, preset, options, lambda sources: _seen_by_extractor(sources, backbone), **splitting
+        inputs,
+        labels,
+        rate,
+        preset,
+        options,
+        lambda sources: _seen_by_extractor(sources, backbone, earlier),
+        **splitting,
     )
     if not (videos := [source for source in matched.sources.values() if is_video(source)]):
         if backbone is not None or given.get("crop") or given.get("encoder") not in (None, "frozen"):
             raise InputError("--backbone, --crop and --encoder are for videos, and these inputs are features already.")
-        return open_dataset(matched, matched.sources, rate, time_axis)
+        return open_dataset(
+            matched, matched.sources, rate, time_axis, earlier.config.get("columns", ()) if earlier else ()
+        )
     if len(videos) < len(matched.sources):
         raise InputError(f"The inputs are partly features and partly videos ({listing(videos, 3)}). Give one kind.")
     if rate is not None and not 0 < rate <= 1000:
         raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
+
+    def read(folder: Path) -> Dataset:
+        if earlier:
+            return _read_as_earlier(matched, earlier, rate, backbone, folder)
+        return _read_videos(matched, given, rate, backbone, run, judge, folder)
+
     if run:
-        return _read_videos(matched, given, rate, backbone, run, judge, run.folder)
+        return read(run.folder)
     folder = Path(once(lambda: tempfile.mkdtemp(prefix="tcm-")))
     clean = weakref.finalize(matched, shutil.rmtree, folder, ignore_errors=True)  # in case reading fails
-    dataset = _read_videos(matched, given, rate, backbone, None, judge, folder)
+    dataset = read(folder)
     clean.detach()
     weakref.finalize(dataset.inputs, shutil.rmtree, folder, ignore_errors=True)
     return dataset

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augmentation', 'augment', 'segments_in', 'draw_start', 'WindowBatches']
 
-# %% ../../nbs/11_windows.ipynb #6f3fb227
+# %% ../../nbs/11_windows.ipynb #f495e582
 import math
 import os
 
@@ -19,9 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from ..core.settings import Part, setting
 from ..features import Framing
 from ..io.dataset import Dataset
+from ..io.pieces import watched_part
+from ..recipe.body import BodyScaler
 from .loop import Batches
 
-# %% ../../nbs/11_windows.ipynb #5ae5bfb4
+# %% ../../nbs/11_windows.ipynb #727b0c14
 class Augmentation(Part):
     "How training windows differ from the videos."
 
@@ -29,6 +31,7 @@ class Augmentation(Part):
     balance: float = setting(0.0, "The fraction of windows placed on an action, with rare classes favoured", ge=0, le=1)
     dropout: float = setting(0.0, "The fraction of channels removed from a window", ge=0, lt=1)
     mixing: float = setting(0.0, "The largest fraction of another window that is faded in", ge=0, le=1)
+    exchange: bool = setting(False, "Exchange tracked animals at random")
 
 
 def augment(values: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Tensor:
@@ -70,7 +73,7 @@ def _draw(odds: np.ndarray, random: np.random.Generator) -> int:
     "By cumulative `odds`."
     return int(np.searchsorted(odds, random.uniform(0, odds[-1])))
 
-# %% ../../nbs/11_windows.ipynb #5dfe00d3
+# %% ../../nbs/11_windows.ipynb #8c50db9f
 class WindowBatches(Batches):
     "`length` batches of `size` windows: `(features, mask)` for `MCMNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -79,6 +82,7 @@ class WindowBatches(Batches):
     def __init__(
         self, dataset: Dataset, split: str, framing: Framing, augmentation: Augmentation | None, size: int, length: int
     ):
+        dataset = watched_part(dataset)
         self.features, self.framing, self.size, self.length = dataset.inputs, framing, size, length
         self.augmentation, self.segments = augmentation or Augmentation(stretch=0), _in_steps(dataset, split)
         self.workers = 0 if self.features.in_memory else min(8, os.cpu_count() or 1)
@@ -108,7 +112,10 @@ class WindowBatches(Batches):
     def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
         video, start, stride = self.place(random)
         segments = segments_in(self.segments[video], start, stride, self.framing.window)
-        return *self.framing.cut(self.features[video], start, stride), segments
+        values, mask = self.framing.cut(self.features[video], start, stride)
+        if self.augmentation.exchange and isinstance(scaler := self.framing.scaler, BodyScaler):
+            values = scaler.exchange(values, int(random.integers(len(scaler.skeleton.points))))
+        return values, mask, segments
 
     def batch(self, index: int, random: np.random.Generator) -> tuple[Tensor, ...]:
         values, masks, segments = zip(*(self.window(random) for _ in range(self.size)))

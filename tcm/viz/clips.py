@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['plot_confusion', 'clip_activation', 'plot_clip_cam', 'plot_gain']
 
-# %% ../../nbs/viz/clips.ipynb #33e34acc
+# %% ../../nbs/viz/clips.ipynb #f7870e0e
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn
 from torch import Tensor
 
 from ..dmtnet import normalise
@@ -21,25 +20,12 @@ from ..io.clips import Clip
 from ..metrics.clips import confusion
 from .gradcam import activation, plot_heat
 from .style import Picture, canvas, shorten
+from .trust import plot_confusion_matrix
 
-# %% ../../nbs/viz/clips.ipynb #3
+# %% ../../nbs/viz/clips.ipynb #048f4784
 def plot_confusion(scores: pd.DataFrame, truth: pd.Series) -> Picture:
-    "Counts of true against predicted classes, coloured by the share of each true class."
-    counts = confusion(scores, truth.loc[scores.index]).rename(index=shorten, columns=shorten)
-    shares, side = counts.div(counts.sum(axis=1).clip(lower=1), axis=0), min(12, 3 + 0.25 * len(counts))
-    with canvas(side + 0.5, side) as (figure, axes):
-        seaborn.heatmap(
-            shares,
-            vmin=0,
-            vmax=1,
-            cmap="Blues",
-            annot=counts if len(counts) <= 25 else None,
-            fmt="d",
-            cbar=False,
-            ax=axes,
-        )
-        axes.set(xlabel="predicted", ylabel="true")
-    return figure
+    "Counts of true against predicted classes, coloured by the fraction of each true class."
+    return plot_confusion_matrix(confusion(scores, truth.loc[scores.index]))
 
 # %% ../../nbs/viz/clips.ipynb #ce9efb43
 def clip_activation(recognizer: Recognizer, video: Any, label: str | None = None) -> tuple[Tensor, Tensor, str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['beginnings', 'read_project', 'is_boris', 'read_boris']
 
-# %% ../../../nbs/io/labels/boris.ipynb #4c231bee
+# %% ../../../nbs/io/labels/boris.ipynb #ae8c8d9c
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ from ...core.errors import InputError, listing, reading
 from ...core.problems import Problem, noting
 from .columns import BLANKS, find_roles, read_seconds, role_of
 from .events import event_kinds, pair_events
-from .table import Context, DurationOf, Labels, Row
+from .table import IGNORE, WATCHED, Context, DurationOf, Labels, Row
 from ..names import name_key, video_name
 from ..sheets import Sheet, header_key, names
 from ..times import as_number
@@ -41,7 +41,7 @@ def _on_files(events: pd.DataFrame, begins_at: Mapping[str, float], watched: Row
             start, end = (round(time - begins[index], 9) for time in (since, until))
             yield row._replace(video=files[index], start=start, end=end)
 
-# %% ../../../nbs/io/labels/boris.ipynb #e4fd7b39
+# %% ../../../nbs/io/labels/boris.ipynb #876533b7
 def _project_events(where: str, observation: dict[str, Any], states: set[str], problems: list[Problem]) -> pd.DataFrame:
     events = pd.DataFrame(
         [event[:4] for event in observation["events"]], columns=["start", "subject", "label", "modifier"]
@@ -61,6 +61,19 @@ def _project_files(observation: dict[str, Any], files: list[str]) -> dict[str, f
     return beginnings({file: float(info["length"][file]) if len(files) > 1 else np.inf for file in files}, offset)
 
 
+def _interval(observation: dict[str, Any], files: list[str], watched: Row) -> Iterator[Row]:
+    start, end = (float(time or 0) for time in observation.get("observation time interval") or (0, 0))
+    if not start and not end:
+        return
+    lengths = {file: float(observation["media_info"]["length"][file]) if len(files) > 1 else np.inf for file in files}
+    for file, begins in beginnings(lengths, 0).items():
+        since, until = max(0, start - begins), min(lengths[file], (end or np.inf) - begins)
+        if until > since:
+            yield watched._replace(video=file, label=WATCHED, start=since, end=until if until < np.inf else np.nan)
+        else:
+            yield watched._replace(video=file, label=IGNORE)
+
+# %% ../../../nbs/io/labels/boris.ipynb #b9843ccd
 def read_project(path: Path, project: dict[str, Any], context: Context) -> Labels:
     "Every observation of a video in a `.boris` file."
     states = {item["code"] for item in project["behaviors_conf"].values() if "state" in item["type"].lower()}
@@ -73,17 +86,17 @@ def read_project(path: Path, project: dict[str, Any], context: Context) -> Label
             problems.append(Problem(where, "left out, since it has no " + ("events yet." if files else "video.")))
             unlabelled += files
             continue
-        if any(observation.get("observation time interval", [])):
-            problems.append(Problem(where, "it covers only part of its video, and the rest counts as background."))
-        variables = observation.get("independent_variables", {})
+        variables = {header_key(key): str(value) for key, value in observation.get("independent_variables", {}).items()}
         raters = [
-            key for key in variables if (key == named if named is not None else role_of(header_key(key))[0] == "rater")
+            key for key in variables if (key == header_key(named) if named is not None else role_of(key)[0] == "rater")
         ]
-        watched = Row(where, rater="".join(str(variables[key]) for key in raters[:1]), observation=name)
+        group = variables.get(header_key(context.options.columns.get("group", "")), "")
+        watched = Row(where, rater="".join(variables[key] for key in raters[:1]), observation=name, group=group)
         with noting(problems, where), reading(where, "a BORIS observation"):
             rows += _on_files(
                 _project_events(where, observation, states, problems), _project_files(observation, files), watched
             )
+            rows += _interval(observation, files, watched)
     return Labels.of(rows, problems=problems, unlabelled=unlabelled)
 
 # %% ../../../nbs/io/labels/boris.ipynb #e4b93e82
@@ -112,7 +125,7 @@ def _column(sheet: Sheet, *keys: str, last: bool = False) -> pd.Series:
 def _above(sheet: Sheet, title: str) -> list[str]:
     return [row[1] for row in sheet.preamble if row[:1] == [title] and len(row) > 1]
 
-# %% ../../../nbs/io/labels/boris.ipynb #5e6875e3
+# %% ../../../nbs/io/labels/boris.ipynb #5fbc82d7
 def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     "Each row's event, with what the row says of its observation."
     aggregated = {"start_s", "stop_s"} <= set(sheet.keys)
@@ -125,9 +138,11 @@ def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     for key in ("observation_id", "source", "time_offset_s", "media_duration_s", "total_length"):
         events[key] = _column(sheet, key)
     others = [n for n, key in enumerate(sheet.keys) if role_of(key)[0] not in ("rater", "split")]
-    chosen = {role: name for role, name in context.options.columns.items() if role in ("rater", "split")}
+    chosen = {role: name for role, name in context.options.columns.items() if role in ("rater", "split", "group")}
     found = find_roles(sheet, chosen, skip=others)
-    events = events.assign(**{role: sheet.column(found[role]) if role in found else "" for role in ("rater", "split")})
+    events = events.assign(
+        **{role: sheet.column(found[role]) if role in found else "" for role in ("rater", "split", "group")}
+    )
     kinds = event_kinds(_column(sheet, "behavior_type", "status", last=True))
     if aggregated:
         return events.assign(point=kinds == "POINT", end=events["end"].mask(kinds == "POINT", events["start"]))
@@ -169,7 +184,7 @@ def _playlist(sheet: Sheet, events: pd.DataFrame, duration_of: DurationOf) -> di
         )
     return lengths
 
-# %% ../../../nbs/io/labels/boris.ipynb #46bdb35c
+# %% ../../../nbs/io/labels/boris.ipynb #de19cfbe
 def read_boris(sheet: Sheet, context: Context) -> Labels:
     "Either kind of export."
     rows, above = list[Row](), _above(sheet, "Time offset (s)")
@@ -191,6 +206,8 @@ def read_boris(sheet: Sheet, context: Context) -> Labels:
             events = (
                 pair_events(events, ["subject", "label", "modifier"], sheet.problems) if "kind" in events else events
             )
-            watched = Row(sheet.name, split=first["split"], rater=first["rater"], observation=name)
+            watched = Row(
+                sheet.name, split=first["split"], rater=first["rater"], observation=name, group=first["group"]
+            )
             rows += _on_files(events, beginnings(lengths, offset), watched)
     return Labels.of(rows, problems=sheet.problems)

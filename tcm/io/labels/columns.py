@@ -24,7 +24,7 @@ from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
 from ..times import COULD_BE_THOUSANDS, in_seconds, parse_times, split_unit
 
-# %% ../../../nbs/io/labels/columns.ipynb #c46fce71
+# %% ../../../nbs/io/labels/columns.ipynb #0a6016f8
 HEADERS = {
     "video": [
         "video",
@@ -63,6 +63,7 @@ HEADERS = {
     "subject": ["subject subject_id", "animal animal_id individual actor participant participant_id"],
     "fps": ["fps frame_rate"],
     "status": [],
+    "group": [],
     "unit": ["unit units time_unit"],
     "score": ["score", "confidence probability"],
 }
@@ -127,14 +128,14 @@ def _agree(sheet: Sheet, first: int, second: int) -> bool:
     seconds = [in_seconds(numbers.iloc[:, k], sheet.column(n), unit) for k, (n, unit) in enumerate(units.items())]
     return units[first] != units[second] and np.allclose(seconds[0], seconds[1], atol=0.01, rtol=0)
 
-# %% ../../../nbs/io/labels/columns.ipynb #034ba429
+# %% ../../../nbs/io/labels/columns.ipynb #eab4bfa6
 def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = ()) -> dict[str, int]:
     "The position of the column for each role that has one."
     if unknown := [role for role in chosen if role not in HEADERS]:
         raise InputError(f"--column knows no role named {listing(unknown)}. Choose from {listing(HEADERS, 20)}.")
     roles = {role: named_column(sheet, name) for role, name in chosen.items() if name}
     for role in (role for role in HEADERS if role not in chosen):
-        found = candidates(sheet.keys, role, {*skip, *roles.values()})
+        found = candidates(sheet.keys, role, {*skip, *(roles[name] for name in roles if name != "group")})
         again = [key for n in found for key in sheet.keys if re.fullmatch(rf"{sheet.keys[n]}_?\d", key)]
         if again and role in ("label", "start") and (sheet.cells[again] != "").any(axis=None):
             raise InputError(f"{sheet.name}: {again[0]} is a second {role}. Give each action a row, or see --column.")
@@ -183,10 +184,10 @@ def _own_video(sheet: Sheet, path: Path, known: Collection[str]) -> str:
     usual = sheet.title or short or f"{path.absolute().parent.name}/{path.stem}"
     return next((name for name in choices if match_names([name], known)), usual)
 
-# %% ../../../nbs/io/labels/columns.ipynb #4a461166
+# %% ../../../nbs/io/labels/columns.ipynb #9b4f7a6b
 def describe_rows(sheet: Sheet, roles: Mapping[str, int], path: Path, context: Context) -> pd.DataFrame:
-    "The `where`, `video`, `label`, `split`, `rater` and `subject` of each row. Notes go to the sheet's problems."
-    texts = ("video", "label", "split", "rater", "subject")
+    "The `where`, `video`, `label`, `split`, `rater`, `subject` and `group` of each row. Notes go to the sheet."
+    texts = ("video", "label", "split", "rater", "subject", "group")
     rows = pd.DataFrame({"where": sheet.places()})
     rows = rows.assign(**{role: names(sheet.column(roles[role])) if role in roles else "" for role in texts})
     if "video" not in roles:

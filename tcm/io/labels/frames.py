@@ -6,7 +6,7 @@
 __all__ = ['BACKGROUND', 'FRAME_ROLES', 'spacing', 'join_frames', 'holds_names', 'read_names', 'apply_bundles', 'flag_columns',
            'read_flags']
 
-# %% ../../../nbs/io/labels/frames.ipynb #1aae474e
+# %% ../../../nbs/io/labels/frames.ipynb #b417eecc
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ import pandas as pd
 from ...core.errors import InputError, check_limit, listing
 from ...core.problems import Problem
 from .columns import BLANKS, describe_rows, frame_rate, read_seconds, role_of
-from .table import Context, LabelOptions, Labels
+from .table import IGNORE, Context, LabelOptions, Labels
 from ..sheets import Sheet, header_key, read_text
 from ..splits import SPLITS
 
@@ -119,7 +119,7 @@ def flag_columns(sheet: Sheet) -> list[int]:
             last_measurement = position
     return [position for position in flags if position > last_measurement] or flags
 
-# %% ../../../nbs/io/labels/frames.ipynb #c787399c
+# %% ../../../nbs/io/labels/frames.ipynb #ac010132
 def _row_times(sheet: Sheet, roles: Mapping[str, int], columns: list[int], context: Context) -> pd.Series:
     if "time" in roles:
         return read_seconds(sheet, roles, ["time"], context)["time"]
@@ -138,7 +138,7 @@ def _row_times(sheet: Sheet, roles: Mapping[str, int], columns: list[int], conte
 def read_flags(sheet: Sheet, roles: Mapping[str, int], columns: list[int], path: Path, context: Context) -> Labels:
     "A table with a row for each frame, whose `columns` are the classes."
     rows = describe_rows(sheet, roles, path, context).assign(start=_row_times(sheet, roles, columns, context))
-    (step, even), parts, unfinished = spacing(rows), [rows], set[str]()
+    (step, even), parts, ignored = spacing(rows), [rows], pd.Series(False, rows.index)
     if not even:
         raise InputError(f"{sheet.name} has a 0/1 column for each class, but its rows are not evenly spaced in time.")
     for position in columns:
@@ -147,12 +147,13 @@ def read_flags(sheet: Sheet, roles: Mapping[str, int], columns: list[int], path:
             Problem(where, f"{label} must be 0 or 1.", True) for where in rows["where"][flags.isna()][:5]
         ]
         parts.append(rows[flags == 1].assign(label=label))
-        unfinished |= set(rows["video"][flags == -1])
+        ignored |= flags == -1
+    parts.append(rows[ignored].assign(label=IGNORE))
+    unfinished = set(rows["video"]) - set(rows["video"][~ignored])
     classes = [sheet.header[position] for position in columns if sheet.keys[position] not in BACKGROUND]
     sheet.problems.append(Problem(sheet.name, f"read as a row for each frame, of the classes {listing(classes, 20)}."))
-    sheet.problems += [
-        Problem(sheet.name, f"{name} has unlabelled frames, and is left out.") for name in sorted(unfinished)
-    ]
+    for name, count in rows["video"][ignored].value_counts().items():
+        sheet.problems.append(Problem(sheet.name, f"{name} has {count:,} unlabelled frames, which are left out."))
     sheet.problems += [Problem(where, "the time is missing.", True) for where in rows["where"][rows["start"].isna()]]
     table = join_frames(pd.concat(parts, ignore_index=True).query("video not in @unfinished"), step)
     covered = (rows.groupby("video")["start"].max() + step).drop(list(unfinished)).to_dict()

@@ -179,7 +179,7 @@ def _are_points(sheet: Sheet) -> pd.Series:
     ]
     return pd.concat([pd.Series(False, sheet.cells.index), *kinds], axis=1).any(axis=1)
 
-# %% ../../../nbs/io/labels/plain.ipynb #50b474be
+# %% ../../../nbs/io/labels/plain.ipynb #f7e440b2
 def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     "A sheet in any of these layouts."
     chosen = context.options.columns
@@ -203,7 +203,7 @@ def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
         rows["point"] = _are_points(sheet)
         rows["end"] = rows["end"].mask(rows["point"] & rows["end"].isna(), rows["start"])
     refused = [problem.where for problem in sheet.problems if problem.fatal]
-    used = [role for role in ("video", "label", *wanted, "split", "rater", "subject") if role in roles]
+    used = [role for role in ("video", "label", *wanted, "split", "rater", "subject", "group") if role in roles]
     columns_read = ", ".join(f"{role}={sheet.header[roles[role]]}" for role in used)
     return Labels.of(rows[~rows["where"].isin(refused)], problems=sheet.problems, columns=[columns_read])
 

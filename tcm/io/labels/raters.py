@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clashes', 'choose_rater', 'note_doubles', 'note_subjects']
 
-# %% ../../../nbs/io/labels/raters.ipynb #b07ae3c4
+# %% ../../../nbs/io/labels/raters.ipynb #9f759ab1
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -14,7 +14,7 @@ import pandas as pd
 
 from ...core.errors import listing
 from ...core.problems import Problem
-from .table import Labels
+from .table import MARKS, Labels
 from ..sheets import header_key
 
 # %% ../../../nbs/io/labels/raters.ipynb #5b00e8d8
@@ -37,7 +37,7 @@ def clashes(segments: pd.DataFrame) -> dict[str, list[str]]:
             found[video] = sorted(names)
     return found
 
-# %% ../../../nbs/io/labels/raters.ipynb #abdf9cd8
+# %% ../../../nbs/io/labels/raters.ipynb #b2d7f875
 def _preference(name: str, wanted: Sequence[str], among_words: bool) -> float:
     "Lower for an earlier choice, and infinite for a name that was not chosen."
     key = f"_{header_key(name)}_"
@@ -53,6 +53,8 @@ def _choose_raters(labels: Labels, wanted: Sequence[str]) -> bool:
     if not np.isfinite(rank.astype(float)).any():
         return False
     kept = np.isfinite(rank) & (rank == rank.groupby(table["video"]).transform("min"))
+    unsigned_mark = table["label"].isin(MARKS) & (table["rater"] == "")  # which holds for every rater
+    kept |= unsigned_mark & kept.groupby(table["video"]).transform("any")
     lost = ~kept.groupby(table["video"]).transform("any") & ~table["video"].duplicated()
     labels.report(lost, f"this video is left out, because {listing(wanted)} did not label it.")
     labels.table, labels.unlabelled = table[kept], [*labels.unlabelled, *table["video"][lost]]

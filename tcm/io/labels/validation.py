@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #84d06686
+# %% ../../../nbs/io/labels/validation.ipynb #d2a14b52
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,8 @@ import pandas as pd
 from ...core.errors import check_limit, listing
 from ...core.problems import Problem
 from .raters import choose_rater, note_doubles, note_subjects
-from .table import COLUMNS, LabelOptions, Labels
+from .table import COLUMNS, IGNORE, MARKS, WATCHED, LabelOptions, Labels
+from .watched import cut_to, marked_spans
 from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
 
@@ -41,9 +42,11 @@ def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     labels.ids = {name: video_name(text) for text, name in renamed.items() if video_name(text) != name}
     labels.unlabelled = sorted({renamed[name] for name in labels.unlabelled} - set(table["video"]))
 
-# %% ../../../nbs/io/labels/validation.ipynb #325f200a
+# %% ../../../nbs/io/labels/validation.ipynb #f588af45
 def _tidy_classes(labels: Labels) -> None:
     table, spellings = labels.table, defaultdict[str, Counter[str]](Counter)
+    for mark, stem in {WATCHED: "watch", IGNORE: "ignor"}.items():
+        table["label"] = table["label"].mask(table["label"].str.fullmatch(rf"(?i)\s*\[\s*{stem}\w*\s*\]\s*"), mark)
     counts = table["label"].value_counts(sort=False)
     for text, count in counts.items():
         spellings[name_key(text)][tidy_name(text)] += count
@@ -77,14 +80,16 @@ def _tidy_splits(labels: Labels) -> None:
     labels.report(~table["video"].duplicated() & unstated, "this video has no split, though others have.", True)
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
-# %% ../../../nbs/io/labels/validation.ipynb #77b9cb12
+# %% ../../../nbs/io/labels/validation.ipynb #2ae753fe
 def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     table = labels.table
     named, timed = table["label"] != "", table[["start", "end"]].notna()
     labels.report(table["label"].str.fullmatch(r"#(N/A|[A-Z/0]+[!?])"), "the label is a spreadsheet's error.", True)
     labels.report(~named & timed.any(axis=1), "there are times but no label.", True)
-    labels.report(named & ~np.isfinite(table["start"] + table["end"]), "the start or the end is missing.", True)
-    instant = table["start"] == table["end"]
+    mark = table["label"].isin(MARKS)
+    labels.report(named & ~mark & ~np.isfinite(table["start"] + table["end"]), "the start or the end is missing.", True)
+    labels.report(mark & (table["end"] <= table["start"]), "a mark must end after it starts.", True)
+    instant = (table["start"] == table["end"]) & ~mark
     by_class = instant.groupby(table["label"])
     by_design = (by_class.transform("all") & (by_class.transform("size") > 1)) | (options.point_length is not None)
     point, length = instant & (table["point"] | by_design), options.point_length or 1.0
@@ -104,7 +109,17 @@ def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     named = table["label"] != ""
     labels.table = table[named | (~table["video"].isin(table["video"][named]) & ~table["video"].duplicated())]
 
-# %% ../../../nbs/io/labels/validation.ipynb #70d4c7f0
+
+def _drop_unwatched(labels: Labels) -> None:
+    if watched := marked_spans(labels.table):
+        outside = labels.segments.dropna(subset=["start", "end"]).index.difference(
+            cut_to(watched, labels.segments).index
+        )
+        message = "dropped, because it lies outside the [watched] rows, or inside an [ignore] row."
+        labels.problems += [Problem(where, message) for where in labels.table["where"][outside]]
+        labels.table = labels.table.drop(outside)
+
+# %% ../../../nbs/io/labels/validation.ipynb #93db00df
 def validate(labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = ()) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
     options, labels.table = options or LabelOptions(), labels.table.reset_index(drop=True)
@@ -114,14 +129,20 @@ def validate(labels: Labels, options: LabelOptions | None = None, known: Iterabl
         _tidy_splits(labels)
         choose_rater(labels, options.rater)
         _tidy_segments(labels, options)
+        _drop_unwatched(labels)
+        if (role := name_key(options.columns.get("group", ""))) in ("subject", "rater", "observation"):
+            labels.table["group"] = labels.table["group"].mask(
+                labels.table["group"] == "", labels.table[role]
+            )  # as in ELAN
         note_subjects(labels)
         note_doubles(labels)
     return labels
 
-# %% ../../../nbs/io/labels/validation.ipynb #8640a374
-def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool) -> str | None:
-    fraction = videos["end"] / videos["duration"]
+# %% ../../../nbs/io/labels/validation.ipynb #eabf1aa9
+def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool, marked: set[str]) -> str | None:
     overshoot = (videos["end"] > 1.1 * videos["duration"] + 1.5).mean() > 0.5
+    videos = videos if overshoot else videos.drop(list(marked), errors="ignore")
+    fraction = videos["end"] / videos["duration"]
     minutes = (len(videos) > 2 or n_segments > 4) and 60 * fraction.max() < 1.1
     undershoot = len(videos) > 2 and fraction.max() < min(0.1 if certain else 0.55, 1.25 * fraction.min())
     if not (overshoot or minutes or undershoot):
@@ -131,26 +152,27 @@ def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool) -> str | 
         f"labels end at about {fraction.median():.2g} times their video's length: {video} lasts "
         f"{videos['duration'][video]:.1f} s and its labels end at {videos['end'][video]:.1f} s. The rate or the "
         f"unit of time is wrong. {'They may be minutes. ' * int(minutes)}See --unit and --rate. "
-        "If nothing is wrong, pass --trust-times."
+        + "Or only the beginnings were labelled: then add a [watched] row for each video. " * (not overshoot)
+        + "If nothing is wrong, pass --trust-times."
     )
 
-# %% ../../../nbs/io/labels/validation.ipynb #55b28a25
+# %% ../../../nbs/io/labels/validation.ipynb #d80a088f
 def check_fit(labels: Labels, durations: Mapping[str, float], certain: bool = False, trust: bool = False) -> None:
     "Note the segments that overshoot `durations`, and whether the two clocks disagree."
     table = labels.table
-    duration = table["video"].map(durations).astype(float)
+    duration = table["video"].map(durations).astype(float).mask(table["label"].isin(MARKS))  # a mark may run on
     labels.report(table["start"] >= duration, "the segment starts after its video ends, and is dropped for training.")
     late = (table["end"] > duration + 1e-3) & (table["start"] < duration)
     labels.report(late, "the segment ends after its video, and is clipped for training.")
     if trust:
         return
-    videos = table.assign(duration=duration).groupby("video")[["end", "duration"]].max().dropna()
-    if len(videos) and (message := _wrong_clock(videos, len(labels.segments), certain)):
+    videos = labels.segments.assign(duration=duration).groupby("video")[["end", "duration"]].max().dropna()
+    if len(videos) and (message := _wrong_clock(videos, len(labels.segments), certain, set(labels.marks["video"]))):
         labels.problems.append(Problem(table["where"].iloc[0], message, True))
     for video, covered in labels.covered.items():
         if video in durations and abs(covered - durations[video]) > 0.1 * durations[video] + 1.5:
             message = (
                 f"its per-frame labels cover {covered:.1f} s, but it lasts {durations[video]:.1f} s. Check --fps and "
-                "--rate, and that every frame is labelled. If nothing is wrong, pass --trust-times."
+                "--rate, or if only the beginning was labelled, pass --trust-times."
             )
             labels.problems.append(Problem(video, message, True))

@@ -1,0 +1,180 @@
+"Pose files as trackers write them, and the same animals filmed in another way. All tracks are generated."
+
+import json
+import os
+import pickle
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import SMALL_DETECTOR
+
+from tcm.core.errors import InputError
+from tcm.io.dataset import check, find_inputs
+from tcm.io.feature_files import FeatureSet
+from tcm.train.detector import train_detector
+
+SCORER, ANIMALS, POINTS = "DLC_resnet50_pensJan1shuffle1_1000", ["hen", "cock"], ["beak", "back", "tail"]
+STARTS = np.arange(4, 56, 9)
+
+
+def generated_tracks(seed, rate=5):
+    "`(frames, animals, points, 3)` for a minute. Both animals circle, and dash for 3 s from each of `STARTS + seed`."
+    time = (np.arange(60 * rate) + 0.5) / rate
+    dashed = (time[:, None] - STARTS - seed).clip(0, 3).sum(axis=1)
+    angle = (seed + 0.1 * time + 0.6 * dashed)[:, None, None] + np.array([[0], [2]]) - [0, 0.2, 0.4]
+    radius = np.array([[200], [150]])
+    return np.stack([400 + radius * np.cos(angle), 300 + radius * np.sin(angle), 0.8 + 0.1 * np.sin(angle)], axis=-1)
+
+
+def as_deeplabcut(tracks, points=POINTS):
+    levels = [[SCORER], ANIMALS, points, ["x", "y", "likelihood"]]
+    columns = pd.MultiIndex.from_product(levels, names=["scorer", "individuals", "bodyparts", "coords"])
+    return pd.DataFrame(
+        tracks[:, :, [POINTS.index(point) for point in points]].reshape(len(tracks), -1), columns=columns
+    )
+
+
+def write_pandas_table(path, tracks, names=None):
+    frame = as_deeplabcut(tracks)
+    rows = np.zeros(len(frame), [("index", "i8"), ("values_block_0", "f8", frame.shape[1])])
+    rows["index"], rows["values_block_0"] = frame.index, frame
+    with h5py.File(path, "w") as file:
+        file["df_with_missing/table"] = rows
+        file["df_with_missing"].attrs.update(
+            pandas_type=b"frame_table", values_cols=np.bytes_(pickle.dumps(["values_block_0"], 0))
+        )
+        file["df_with_missing/table"].attrs["values_block_0_kind"] = np.bytes_(
+            pickle.dumps(names or list(frame.columns), 0)
+        )
+
+
+def write_pandas_fixed(path, tracks):
+    frame = as_deeplabcut(tracks)
+    with h5py.File(path, "w") as file:
+        group = file.create_group("tracks")
+        group.attrs.update(pandas_type=b"frame", nblocks=1, block0_items_nlevels=4)
+        group["axis1"], group["block0_values"] = frame.index.to_numpy(), frame.to_numpy()
+        for n, (level, codes) in enumerate(zip(frame.columns.levels, frame.columns.codes)):
+            group[f"block0_items_level{n}"], group[f"block0_items_label{n}"] = np.array(level.tolist(), "S"), codes
+
+
+def write_sleap(path, tracks, frames_first=False):
+    with h5py.File(path, "w") as file:
+        file["tracks"] = tracks[..., :2] if frames_first else tracks[..., :2].transpose(1, 3, 2, 0)
+        file["point_scores"] = tracks[..., 2] if frames_first else tracks[..., 2].transpose(1, 2, 0)
+        file["node_names"], file["track_names"] = np.array(POINTS, "S"), np.array(["track_0", "track_1"], "S")
+        for name, count in {"tracks": 4, "point_scores": 3}.items() if frames_first else ():
+            file[name].attrs["dims"] = json.dumps(["frame", "track", "node", "xy"][:count])
+
+
+def write_sleap_csv(path, tracks):
+    rows = pd.DataFrame(
+        tracks.reshape(2 * len(tracks), -1), columns=[f"{p}.{a}" for p in POINTS for a in ("x", "y", "score")]
+    )
+    first = pd.DataFrame({"track": ANIMALS * len(tracks), "frame_idx": rows.index // 2, "instance.score": 0.9})
+    first.join(rows).sample(frac=1, random_state=0).to_csv(path, index=False)
+
+
+WRITERS = {
+    f"pen{SCORER}.csv": lambda path, tracks: as_deeplabcut(tracks).to_csv(path),
+    f"pen{SCORER}_el_filtered.csv": lambda path, tracks: as_deeplabcut(tracks, POINTS[::-1]).to_csv(
+        path, sep=";", decimal=","
+    ),
+    f"pen{SCORER}.h5": write_pandas_table,
+    f"pen{SCORER}_el.h5": write_pandas_fixed,
+    "labels.v001.000_pen.analysis.h5": write_sleap,
+    "pen.analysis.h5": lambda path, tracks: write_sleap(path, tracks, frames_first=True),
+    "pen.analysis.csv": write_sleap_csv,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_layout_gives_the_same_tracks(tmp_path, name):
+    tracks, columns = (
+        generated_tracks(0),
+        [f"{a}/{p}/{axis}" for a in ANIMALS for p in POINTS for axis in ("x", "y", "confidence")],
+    )
+    tracks[7, 1, 0] = 0
+    WRITERS[name](tmp_path / name, tracks)
+    tracks[7, 1, 0, :2] = np.nan
+    read = FeatureSet.open(tmp_path, rate=5, columns=columns)
+    np.testing.assert_allclose(read["pen"].values, tracks.reshape(300, -1), rtol=1e-6)
+    for video in ("pen.mp4", name, name.rpartition(".")[0]):
+        assert (
+            check(pd.DataFrame({"video": [video], "label": "dash", "start": 4, "end": 7}), tmp_path, 5)["seconds"] == 60
+        )
+
+
+def test_code_in_the_column_names_is_never_run(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write_pandas_table(tmp_path / "pen.h5", generated_tracks(0), names=[Planted()])
+    with pytest.raises(InputError, match="do not run code"):
+        FeatureSet.open(tmp_path, rate=5)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_deeplabcut_folder(tmp_path):
+    for name in (
+        f"pen{SCORER}.csv",
+        f"pen{SCORER}.h5",
+        f"pen{SCORER}_filtered.csv",
+        f"yard{SCORER}.csv",
+        f"yard{SCORER}0.csv",
+    ):
+        WRITERS[f"pen{SCORER}{name[-4:] if name.endswith('csv') else '.h5'}"](tmp_path / name, generated_tracks(0))
+    found = {name: source.path.name for name, source in find_inputs(tmp_path).items()}
+    assert found.pop("pen") == f"pen{SCORER}_filtered.csv" and sorted(found) == [f"yard{SCORER}", f"yard{SCORER}0"]
+
+
+def test_a_wild_frame_number_is_refused_before_memory_is_spent(tmp_path):
+    as_deeplabcut(generated_tracks(0)).rename(index={299: 40_000_000}).to_csv(tmp_path / "pen.csv")
+    with pytest.raises(InputError, match="values in a pose file"):
+        FeatureSet.open(tmp_path, rate=5)
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    rows = [(f"pen{seed}", "dash", start + seed, start + seed + 3, "train") for seed in range(3) for start in STARTS]
+    inputs = {f"pen{seed}": as_deeplabcut(generated_tracks(seed)) for seed in range(3)}
+    labels = pd.DataFrame(rows, columns=["video", "label", "start", "end", "split"])
+    return train_detector(inputs, labels, tmp_path_factory.mktemp("run"), rate=5, epochs=2, **SMALL_DETECTOR)
+
+
+CHANGES = {
+    "none": (5, lambda tracks: as_deeplabcut(tracks)),
+    "five times the rate": (25, lambda tracks: as_deeplabcut(tracks)),
+    "half the resolution": (5, lambda tracks: as_deeplabcut(tracks * [0.5, 0.5, 1])),
+    "another order": (5, lambda tracks: as_deeplabcut(tracks, POINTS[::-1])),
+    "no confidences": (5, lambda tracks: as_deeplabcut(tracks).drop(columns="likelihood", level="coords")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_same_animals_give_the_same_bouts(detector, change):
+    rate, write = CHANGES[change]
+    found = detector.detect(write(generated_tracks(1.4, rate)), rate=rate)
+    np.testing.assert_allclose(found[["start", "end"]], STARTS[:, None] + [1.4, 4.4], atol=0.6)
+
+
+def test_a_file_that_lacks_a_point(detector):
+    with pytest.raises(InputError, match="lacks the point back"):
+        detector.detect(as_deeplabcut(generated_tracks(0), ["beak", "tail"]), rate=5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 3), (3, 3)])
+def test_any_count_of_animals_and_points_with_some_never_seen(tmp_path, shape):
+    tracks = np.concatenate([generated_tracks(0), generated_tracks(1)], axis=1)[:, : shape[0], : shape[1]]
+    names = [[SCORER], [f"a{n}" for n in range(shape[0])], POINTS[: shape[1]], ["x", "y", "likelihood"]]
+    frame = pd.DataFrame(tracks.reshape(300, -1), columns=pd.MultiIndex.from_product(names))
+    frame[[(SCORER, "single", "feeder", axis) for axis in ("x", "y", "likelihood")]] = [9.0, 9.0, 1.0]
+    labels = pd.DataFrame({"video": "pen", "label": "dash", "start": STARTS, "end": STARTS + 3})
+    detector = train_detector({"pen": frame}, labels, tmp_path, rate=5, epochs=1, updates_per_epoch=2, **SMALL_DETECTOR)
+    assert np.shape(detector.framing.scaler.skeleton.points)[:2] == shape
+    for lost in (3, 3 * shape[1], frame.shape[1]):
+        frame.iloc[:, :lost] = np.nan
+        assert np.isfinite(detector.frame_scores(frame, rate=5)["video"]).all(axis=None)

@@ -1,0 +1,194 @@
+"Cross-validation, a second rater, and starting from an earlier run."
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import FIXTURES, QUICK, sets, stop
+
+from tcm.core.run import Run
+from tcm.generated import generate_features, render_videos
+from tcm.inference.detector import Detector
+from tcm.inference.evaluate import evaluate
+from tcm.inference.recognizer import Recognizer
+from tcm.train import folds
+from tcm.train.detector import detector_learner
+
+
+@pytest.fixture
+def labels(generated):
+    return pd.read_csv(generated / "labels.csv")
+
+
+@pytest.fixture
+def train(tcm, generated, tmp_path):
+    def run(labels, name, *more, inputs=generated / "features", fails=False):
+        labels.to_csv(tmp_path / "labels.csv", index=False)
+        return tcm("train", inputs, tmp_path / "labels.csv", "--out", tmp_path / name, "--rate", 5, *more, fails=fails)
+
+    return run
+
+
+def plan_of(run):
+    return pd.DataFrame(Run(run).open("detector")["folds"]["plan"], columns=["video", "start", "end", "fold"])
+
+
+@pytest.fixture
+def learned_from(monkeypatch):
+    "The stretches that each fold's model was given."
+    seen, real = [], folds._fold
+
+    def spy(dataset, plan, fold, train, folder):
+        def noting(part, run):
+            seen.append(part.table.query("label == '[watched]'"))
+            return train(part, run)
+
+        return real(dataset, plan, fold, noting, folder)
+
+    monkeypatch.setattr(folds, "_fold", spy)
+    return seen
+
+
+def test_folds_by_group(tcm, train, labels, generated, tmp_path, learned_from):
+    labels["Animal"] = labels["video"].str[-1].astype(int) // 2
+    said = train(labels, "run", "--folds", 3, "--group", "animal", *QUICK).err
+    plan, run = plan_of(tmp_path / "run"), Run(tmp_path / "run")
+    assert sorted(plan["video"]) == sorted(run.seen()) == sorted(set(labels.query("split != 'test'")["video"]))
+    assert (plan.groupby(plan["video"].str[-1].astype(int) // 2)["fold"].nunique() == 1).all()
+    for fold, stretches in enumerate(learned_from, start=1):
+        assert set(stretches["video"]) == set(plan["video"][plan["fold"] != fold])
+    assert len(learned_from) == 3 and "share a group" in said and not (run.folder / Run.CACHE).exists()
+    result = evaluate(run.folder, generated / "features")
+    assert (result["videos"], result["out_of_fold"]["videos"]) == (2, 10)
+    assert "10 out-of-fold videos" in tcm("evaluate", run.folder, generated / "features").out
+    tcm("report", run.folder, generated / "features", "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("Confusion matrix") == 2 and "95% intervals over the\n10 videos" in page
+
+
+def test_folds_by_time(tcm, train, labels, generated, tmp_path, learned_from):
+    train(labels.query("video == 'train00'").drop(columns="split"), "run", "--folds", 3, *QUICK)
+    plan, found = plan_of(tmp_path / "run"), pd.read_csv(tmp_path / "run/folds/detections.csv")
+    assert [0, *plan["end"]] == [*plan["start"], 60] and plan["fold"].tolist() == [1, 2, 3]
+    for block, stretches in zip(plan.itertuples(), learned_from, strict=True):
+        assert ((stretches["end"] <= block.start) | (stretches["start"] >= block.end)).all()
+        own = found[found["fold"] == block.fold]
+        assert own["start"].min() > block.start - 0.2 and own["end"].max() < block.end + 0.2
+    result = json.loads(tcm("evaluate", tmp_path / "run", generated / "features", "--json").out)
+    assert result["split"] == "out-of-fold" and len(result["agreement"]["intervals"]["kappa"]) == 2
+
+
+def test_folds_that_cannot_be_made(train, labels):
+    for more, message in {
+        ("--folds", 1): "from 2 to 50",
+        ("--folds", 10**6): "from 2 to 50",
+        ("--group", "split"): "--group needs it",
+        ("--folds", 2, "--group", "animal"): "no column named animal",
+        ("--folds", 2, "--group", "cage"): "all linked",
+    }.items():
+        assert message in train(labels.assign(cage=1), "run", *more, *QUICK, fails=True).err
+
+
+@pytest.mark.slow
+def test_folds_resume(tcm, generated, tmp_path):
+    arguments = [
+        "train",
+        generated / "features",
+        generated / "labels.csv",
+        "--rate",
+        5,
+        "--folds",
+        2,
+        *QUICK,
+        "--resume",
+    ]
+    tcm(*arguments, "--out", tmp_path / "whole")
+    stop(17, signal.SIGKILL, *arguments, "--out", tmp_path / "broken")
+    assert (tmp_path / "broken" / Run.CACHE / "fold-2").exists() and not Run(tmp_path / "broken").is_finished()
+    assert "folds was 2" in tcm(*arguments, "--folds", 3, "--out", tmp_path / "broken", fails=True).err
+    tcm(*arguments, "--out", tmp_path / "broken")
+    whole, broken = (pd.read_csv(tmp_path / name / "folds/detections.csv") for name in ("whole", "broken"))
+    pd.testing.assert_frame_equal(whole, broken, atol=1e-3)
+
+
+def test_one_rater_against_another(tcm, tmp_path):
+    rows = ["a,first,dig,0,4", "a,second,dig,0,3", "a,second,dig,6,7", "a,second,[watched],0,10", "a,first,dig,12,15"]
+    (sheet := tmp_path / "labels.csv").write_text("\n".join(["video,rater,label,start,end", *rows, "b,second,dig,0,1"]))
+    printed = tcm("evaluate", sheet, sheet, "--rater", "first", "--against", "second", "--json")
+    result, chance = json.loads(printed.out), 0.4 * 0.4 + 0.6 * 0.6
+    assert (result["videos"], result["precision"], result["recall"], result["frame_f1"]) == (1, 100, 50, 75)
+    assert result["kappa"] == pytest.approx((0.8 - chance) / (1 - chance)) and "left out: b" in printed.err
+    assert (
+        "no rater or observation named third"
+        in tcm("evaluate", sheet, sheet, "--rater", "first", "--against", "third", fails=True).err
+    )
+
+
+def test_a_new_class_leaves_the_old_ones_as_they_were(run, generated, labels):
+    extra = labels.query("label == 'flash'").assign(label="blink")
+    learn = detector_learner(generated / "features", pd.concat([labels, extra]), rate=5, from_run=run)
+    before, features = Detector.load(run), torch.randn(1, 24, 40)
+    assert learn.dataset.classes == ["belt", "blink", "fall", "flash", "rise"] and learn.schedule.epochs < 8
+    old, new = before.model(features), learn.model.eval()(features)
+    torch.testing.assert_close(new.step_classes[:, [0, 2, 3, 4]], old.step_classes)
+    torch.testing.assert_close(new.anchor_classes[..., [0, 2, 3, 4]], old.anchor_classes)
+
+
+def test_test_videos_stay_out_through_the_generations(train, run, labels, generated, tmp_path):
+    inputs, brief = shutil.copytree(generated / "features", tmp_path / "features"), sets(epochs=1, updates_per_epoch=2)
+    said = train(labels.query("video != 'test01'").assign(split="train"), "second", "--from", run, *brief).err
+    assert "test00: it stays a test video" in said
+    (inputs / "test01.npy").rename(inputs / "renamed.npy")
+    unsplit = labels.drop(columns="split").replace("test01", "renamed")
+    train(unsplit, "third", "--from", tmp_path / "second", *brief, inputs=inputs)
+    assert sorted(Run(tmp_path / "third").videos().query("split == 'test'").index) == ["renamed", "test00"]
+    leaky = labels.assign(split=labels["split"].mask(labels["video"] == "train00", "test"))
+    assert (
+        "train00: it is held out, but the earlier run" in train(leaky, "fourth", "--from", run, *brief, fails=True).err
+    )
+
+
+def test_what_an_earlier_run_cannot_change(train, run, labels, tmp_path):
+    assert "keeps the earlier run's width" in train(labels, "a", "--from", run, "--set", "width=32", fails=True).err
+    assert "holds a recognizer" in train(labels, "a", "--from", FIXTURES / "recognizer-v1", fails=True).err
+    generate_features(tmp_path / "other", {"train": 8, "val": 2, "test": 2})
+    for path in (tmp_path / "other/features").iterdir():
+        np.save(path, np.load(path)[:, :5])
+    assert "have 5 channels" in train(labels, "a", "--from", run, inputs=tmp_path / "other/features", fails=True).err
+
+
+@pytest.mark.parametrize("kind", ["learned", "version 1"])
+def test_from_on_videos(tcm, tmp_path, kind):
+    render_videos(tmp_path / "new", {"train": 2}, seconds=16)
+    for number in range(2):
+        (tmp_path / f"new/videos/train0{number}.mp4").rename(tmp_path / f"new/videos/pen0{number}.mp4")
+    (sheet := tmp_path / "new/labels.csv").write_text(sheet.read_text().replace("train0", "pen0"))
+    inputs, earlier = ("train", tmp_path / "new/videos", sheet), FIXTURES / "detector-v1"
+    if kind == "learned":
+        tcm(*inputs, "--out", earlier := tmp_path / "first", *sets(frame_size=32, encoder_widths=(8,)), *QUICK)
+    tcm(*inputs, "--out", tmp_path / "run", "--from", earlier, *sets(epochs=1, updates_per_epoch=1, learning_rate=1e-9))
+    before, after = (
+        Detector.load(run).frame_scores(FIXTURES / "scene.mp4")["scene"] for run in (earlier, tmp_path / "run")
+    )
+    shared = sorted({*before} & {*after})
+    assert shared and (before[shared] - after[shared]).abs().mean(axis=None) < 0.03
+
+
+def test_from_on_clips(tcm, clips, tmp_path):
+    fewer = shutil.copytree(clips, tmp_path / "fewer", ignore=shutil.ignore_patterns("shrink once"))
+    tcm("train-clips", fewer, "--out", tmp_path / "first", "--backbone", "small", "--epochs", 1)
+    shutil.copytree(clips, more := tmp_path / "more", ignore=shutil.ignore_patterns("test"))
+    shutil.copytree(clips / "test", more / "train", dirs_exist_ok=True)
+    said = tcm(
+        "train-clips", more, "--out", tmp_path / "run", "--from", tmp_path / "first", "--set", "learning_rate=1e-9"
+    ).err
+    assert "new classes shrink once" in said and "stays a test video" in said
+    assert not set(Run(tmp_path / "first").tested().values()) & set(Run(tmp_path / "run").seen().values())
+    before, after = (Recognizer.load(tmp_path / name).model.head[1].weight for name in ("first", "run"))
+    torch.testing.assert_close(after[1:], before, atol=1e-5, rtol=0)
+    tcm("train-clips", clips, "--out", tmp_path / "old", "--from", FIXTURES / "recognizer-v1", "--epochs", 1)
+    assert len(Recognizer.load(tmp_path / "old").classes) == 6
