@@ -453,7 +453,7 @@ def report_command(
         report(run, inputs, out, labels, rate, split, _label_options(locals()), most_videos, overwrite, videos=videos)
     )
 
-# %% ../nbs/cli.ipynb #cd014755
+# %% ../nbs/cli.ipynb #398bb150
 @app.command("summarise", epilog="Example: tcm summarise found.csv videos/ --out totals.csv --bin 60")
 def summarise_command(
     table: Annotated[Path, Argument(help="Labels, or detections.")],
@@ -463,6 +463,7 @@ def summarise_command(
         float | None, Option("--bin", metavar="SECONDS", help="A row for each bin of this length.")
     ] = None,
     rate: Rate = None,
+    time_axis: TimeAxis = None,
     overwrite: Overwrite = False,
     encoding: Encoding = None,
     fps: Fps = None,
@@ -478,7 +479,7 @@ def summarise_command(
     "Write each class's count, total time, mean length and latency in each video."
     from tcm.inference.summarise import summarise
 
-    summarise(table, inputs, out, bin_seconds, rate, _label_options(locals()), overwrite)
+    summarise(table, inputs, out, bin_seconds, rate, _label_options(locals()), overwrite, time_axis)
 
 # %% ../nbs/cli.ipynb #0149d522
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from tcm.features import Clock
 from tcm.inference.detector import Detector
-from tcm.io.detections import read_detections
+from tcm.io.detections import read_detections, write_detections
 from tcm.io.labels.read import read_labels
+from tcm.io.labels.table import LabelOptions
 from tcm.metrics.frames import paint
 from tcm.recipe.bouts import find_bouts
 from tcm.recipe.ethogram import find_ethogram
@@ -117,6 +118,19 @@ def test_tool_files_read_back_unchanged(tcm, run, generated, tmp_path, suffix):
         "overlap"
         in tcm("detect", run, generated / "features", "--all", "--out", tmp_path / f"all{suffix}", fails=True).err
     )
+
+
+@pytest.mark.parametrize("class_from", [None, "tier"])
+def test_a_corrected_elan_file_beside_a_sheet(tmp_path, class_from):
+    rows = [("b", "dig", 1, 2), ("b", "dig", 3, 4), ("b", "dig", 8, 9), ("b", "notes", 0, 5)]
+    write_detections(path := tmp_path / "b.eaf", pd.DataFrame(rows, columns=COLUMNS).assign(score=1))
+    path.write_text(path.read_text().replace(">dig<", "><", 1).replace(">notes<", ">[Watched]<"))
+    (tmp_path / "labels.csv").write_text("video,label,start,end,split\na,dig,0,1,test\n")
+    labels = read_labels(tmp_path, LabelOptions(class_from=class_from)).settle()
+    assert labels.segments.query("video == 'b'")[["label", "end", "split"]].to_numpy().tolist() == [
+        ["dig", 2, "train"],
+        ["dig", 4, "train"],
+    ]
 
 
 def test_tool_files_lead_to_their_video(tcm, tmp_path):

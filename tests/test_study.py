@@ -10,11 +10,14 @@ import pytest
 import torch
 from helpers import FIXTURES, QUICK, sets, stop
 
+from tcm.core.errors import InputError
 from tcm.core.run import Run
 from tcm.generated import generate_features, render_videos
 from tcm.inference.detector import Detector
 from tcm.inference.evaluate import evaluate
 from tcm.inference.recognizer import Recognizer
+from tcm.io.dataset import assign_splits
+from tcm.io.labels.table import Labels
 from tcm.train import folds
 from tcm.train.detector import detector_learner
 
@@ -93,6 +96,12 @@ def test_folds_that_cannot_be_made(train, labels):
         assert message in train(labels.assign(cage=1), "run", *more, *QUICK, fails=True).err
 
 
+def test_folds_refuse_an_extractor_that_has_seen_them():
+    labels = Labels.of([("row 2", "a", "dig", 0, 1), ("row 3", "b", "dig", 0, 1)])
+    with pytest.raises(InputError, match="extractor was trained on it"):
+        assign_splits(labels, {"a": "1", "b": "2"}, seen={"a 0-1": "1"}, folds=True)
+
+
 @pytest.mark.slow
 def test_folds_resume(tcm, generated, tmp_path):
     arguments = [
@@ -130,7 +139,7 @@ def test_one_rater_against_another(tcm, tmp_path):
 
 def test_a_new_class_leaves_the_old_ones_as_they_were(run, generated, labels):
     extra = labels.query("label == 'flash'").assign(label="blink")
-    learn = detector_learner(generated / "features", pd.concat([labels, extra]), rate=5, from_run=run)
+    learn = detector_learner(generated / "features", pd.concat([labels, extra]), from_run=run)
     before, features = Detector.load(run), torch.randn(1, 24, 40)
     assert learn.dataset.classes == ["belt", "blink", "fall", "flash", "rise"] and learn.schedule.epochs < 8
     old, new = before.model(features), learn.model.eval()(features)

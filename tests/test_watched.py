@@ -9,12 +9,14 @@ import torch
 from helpers import QUICK, SMALL_DETECTOR
 
 from tcm.core.errors import InputError
-from tcm.generated import generate_features, render_videos
+from tcm.generated import ACTIONS, generate_features, render_videos
 from tcm.inference.evaluate import evaluate
 from tcm.io.dataset import check
 from tcm.io.labels.read import read_labels
+from tcm.io.labels.table import LabelOptions
 from tcm.io.labels.unmarked import mark_unlabelled
 from tcm.io.labels.watched import marked_spans
+from tcm.metrics.frames import paint
 from tcm.train.detector import detector_learner, train_detector
 
 BRIEF = SMALL_DETECTOR | {"rate": 5, "epochs": 1, "updates_per_epoch": 5}
@@ -72,6 +74,15 @@ def test_stretches_that_nobody_marked_are_left_out_and_named(tcm, study, tmp_pat
     scored = tcm("evaluate", tmp_path / "run", tmp_path / "features", "--json")
     assert "test00 from" in scored.err and json.loads(scored.out)["agreement"]["seconds"] <= 80
     assert "minutes were watched" in tcm("check", sheet, tmp_path / "features", "--rate", 5).out
+
+
+def test_files_of_results_are_scored_on_the_labelled_part_too(study):
+    whole, labels = study[1].query("split == 'test'"), until(study[1], 80, ["test00"])
+    frames = {"test00": pd.DataFrame(paint(whole, times := np.arange(0.1, 200, 0.2), ACTIONS), times, ACTIONS)}
+    assert evaluate(labels, whole.assign(score=0.9))["precision"] == evaluate(labels, frames)["map"] == 100
+    both = pd.concat([whole.assign(rater="first"), labels.assign(rater="second")])
+    for rater, against in [("first", "second"), ("second", "first")]:
+        assert evaluate(both, both, options=LabelOptions(rater=rater), against=against)["kappa"] == pytest.approx(1)
 
 
 def test_a_watched_row_says_that_nothing_happened(study):

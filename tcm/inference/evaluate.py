@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #844d17f7
+# %% ../../nbs/inference/evaluate.ipynb #4b1e0942
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,9 @@ from ..io.detections import FrameScores, read_detections, score_columns
 from ..io.labels.columns import candidates, count_roles
 from ..io.labels.read import load_truth, read_labels
 from ..io.labels.table import LabelOptions, Labels
+from ..io.labels.unmarked import lengths_from, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
+from ..io.names import match_names
 from ..io.presets import choose, detection_preset
 from ..io.sheets import read_sheets, read_text
 from ..metrics.frames import Rule
@@ -122,7 +124,14 @@ def _videos(labels: Labels, split: str | None) -> tuple[str, list[str]]:
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
     return split, videos
 
-# %% ../../nbs/inference/evaluate.ipynb #ebae1d9c
+# %% ../../nbs/inference/evaluate.ipynb #c63d4d09
+def _mark(labels: Labels, videos: list[str], ends: pd.Series) -> None:
+    "Leave out what was plainly not labelled, in videos that last until these `ends`."
+    lengths = lengths_from(labels, ends)
+    mark_unlabelled(labels, {video: lengths[video] for video in videos if video in lengths})
+    labels.settle()
+
+
 def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str) -> dict[str, Any]:
     split, own = _videos(truth, split or "all")
     if not (videos := sorted(set(own) & set(other.videos()))):
@@ -135,7 +144,7 @@ def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
     return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched)
 
-# %% ../../nbs/inference/evaluate.ipynb #3999dde6
+# %% ../../nbs/inference/evaluate.ipynb #c8d1ea6a
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -168,12 +177,23 @@ def evaluate(
         return _score_run(truth, labels, results, split, protocol, tious, reading)
     if kind == "labels":
         other = read_labels(results, replace(options, rater=against or ()), labels.videos()).settle()
+        for own, theirs in [(labels, other), (other, labels)][: 2 if against else 1]:
+            _mark(own, own.videos(), theirs.table.set_index("video")["end"])
         return _score_labels(*((other, labels) if against else (labels, other)), split, protocol)
     split, videos = _videos(labels, split)
+    own_rules = protocol in ("segments", "centres", *LIST_PROTOCOLS) and not detection_preset(preset).protocol
     if kind == "frames":
         scores = results if isinstance(results, Mapping) else FrameScores(results)
+        if own_rules:
+            _mark(
+                labels,
+                videos,
+                pd.Series({name: scores[name].index[-1] for name in match_names(videos, scores).values()}),
+            )
         return {"split": split} | score_frames(labels, scores, videos, protocol)
     found = read_detections(results, options.encoding)
+    if own_rules:
+        _mark(labels, videos, found.set_index("video")["end"])
     if protocol in LIST_PROTOCOLS:
         return {"split": split} | score_bouts(labels, found, videos, protocol)
     return {"split": split} | score_detections(labels, found, videos, protocol, tious)

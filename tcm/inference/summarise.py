@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #3653c086
+# %% ../../nbs/inference/summarise.ipynb #51f28ae6
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ import pandas as pd
 from ..core.errors import InputError, counted, listing, log, progress
 from ..core.files import find_files, is_stored, table_text
 from ..core.outputs import claim, write_output
-from ..io.dataset import Inputs, find_inputs, input_duration
+from ..io.dataset import Inputs, find_inputs, input_duration, is_video, open_features
 from ..io.detections import is_long_list, read_detections
 from ..io.feature_files import Source
 from ..io.labels.read import name_of, read_labels
@@ -26,7 +26,7 @@ from ..io.labels.watched import known_lengths, marked_spans, within
 from ..io.names import match_names
 from ..metrics.totals import merge_overlaps, totals
 
-# %% ../../nbs/inference/summarise.ipynb #e08de04a
+# %% ../../nbs/inference/summarise.ipynb #052b3253
 def _detections(given: str | Path | pd.DataFrame, options: LabelOptions) -> pd.DataFrame | None:
     with suppress(InputError):
         if not options.columns and not options.rater and (isinstance(given, pd.DataFrame) or Path(given).is_file()):
@@ -34,8 +34,22 @@ def _detections(given: str | Path | pd.DataFrame, options: LabelOptions) -> pd.D
     return None
 
 
+def _durations(
+    labels: Labels, sources: dict[str, Source], rate: float | None, time_axis: int | None
+) -> dict[str, float]:
+    videos = {name: source for name, source in sources.items() if is_video(source)}
+    features = open_features(
+        {name: sources[name] for name in sources if name not in videos}, labels, rate, None, time_axis
+    )
+    return features.durations() | {name: input_duration(source) for name, source in progress(videos.items(), "Reading")}
+
+# %% ../../nbs/inference/summarise.ipynb #89d46160
 def _read(
-    given: str | Path | pd.DataFrame, sources: dict[str, Source], options: LabelOptions, rate: float | None
+    given: str | Path | pd.DataFrame,
+    sources: dict[str, Source],
+    options: LabelOptions,
+    rate: float | None,
+    time_axis: int | None,
 ) -> tuple[Labels, dict[str, float]]:
     "The rows, and the length of each video that is among the inputs."
     if not isinstance(given, pd.DataFrame) and is_stored(Path(given)):
@@ -53,10 +67,14 @@ def _read(
         fate = "have no labels, and are left out" if found is None else "have no detections, and get zeros"
         log.warning(f"These inputs {fate}: {listing(silent)}.")
         labels = labels if found is None else join_labels([labels, Labels.of(Row(name, name) for name in silent)])
-    durations = {name: input_duration(sources[name], rate) for name in progress(labels.videos(), "Reading") if sources}
-    check_fit(labels, durations, trust=options.trust_times or found is not None)
+    if found is not None and not sources:
+        log.warning("A video in which nothing was detected has no row here. Give the inputs too, and it gets zeros.")
+    durations = _durations(labels, {name: sources[name] for name in labels.videos() if sources}, rate, time_axis)
     if found is None:
+        check_fit(labels, durations, trust=options.trust_times)
         mark_unlabelled(labels, durations)
+    elif len(late := labels.segments[labels.segments["end"] > 1 + labels.segments["video"].map(durations)]):
+        raise InputError(f"{late['where'].iloc[0]}: this detection ends after its input does. Check --rate.")
     return labels.settle(), durations
 
 # %% ../../nbs/inference/summarise.ipynb #7756c2f7
@@ -79,7 +97,7 @@ def _totals(labels: Labels, durations: dict[str, float], seconds: float) -> pd.D
     table = totals(bouts, within(marked_spans(labels.table), last_ends | lengths), grid, seconds)
     return table.assign(watched_seconds=table["watched_seconds"].mask(table["video"].isin(unknown)))
 
-# %% ../../nbs/inference/summarise.ipynb #06af8d08
+# %% ../../nbs/inference/summarise.ipynb #5c14ded2
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, or detections
     inputs: Inputs | None = None,
@@ -88,6 +106,7 @@ def summarise(
     rate: float | None = None,
     options: LabelOptions | None = None,
     overwrite: bool = False,
+    time_axis: int | None = None,
 ) -> pd.DataFrame:
     "The totals of each video and class, and of each subject if the labels name any."
     options, sources = options or LabelOptions(), {} if inputs is None else find_inputs(inputs)
@@ -98,7 +117,7 @@ def summarise(
             raise InputError(f"{out} must end in .csv.")
         needed = [] if isinstance(given, pd.DataFrame) else find_files(given, [".csv"])
         claim([Path(out)], overwrite, needed + [source.path for source in sources.values()])
-    table = _totals(*_read(given, sources, options, rate), bin_seconds or math.inf)
+    table = _totals(*_read(given, sources, options, rate, time_axis), bin_seconds or math.inf)
     if out is not None:
         write_output(out, table_text(table.round(3), float_format="%.12g"), overwrite)
         log.info(f"Wrote {counted(len(table), 'row')} for {counted(table['video'].nunique(), 'video')} to {out}.")

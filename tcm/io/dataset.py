@@ -7,10 +7,10 @@ __all__ = ['Inputs', 'INPUT_SUFFIXES', 'find_inputs', 'is_video', 'fingerprint',
            'note_brief_classes', 'match_inputs', 'hold_out', 'drop_leaks', 'assign_splits', 'Dataset', 'Matched',
            'match_and_split', 'open_dataset', 'feature_dataset', 'open_like', 'check']
 
-# %% ../../nbs/io/dataset.ipynb #ef650e20
+# %% ../../nbs/io/dataset.ipynb #b3263d42
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -46,7 +46,7 @@ from .presets import detection_preset
 from .splits import FIRST_RUN, Lineage, held_out, leaked_copies
 from .video import VIDEO_SUFFIXES, survey
 
-# %% ../../nbs/io/dataset.ipynb #5ff04a61
+# %% ../../nbs/io/dataset.ipynb #7b6b3fe7
 Inputs = Paths | Mapping[str, Any]
 INPUT_SUFFIXES = FEATURE_SUFFIXES + VIDEO_SUFFIXES
 
@@ -85,36 +85,42 @@ def input_duration(source: Source, rate: float | None = None) -> float:
 
 
 def clock_rule(
-    rate: float | None, preset: str | None, durations: Mapping[str, float], frame_rates: Mapping[str, float]
+    rate: float | None,
+    preset: str | None,
+    durations: Mapping[str, float],
+    frame_rates: Mapping[str, float],
+    last_resort: Any = None,
 ) -> ClockOf:
     "The clock of a video with this name and this many steps."
     given, usual = fixed_rate(rate), detection_preset(preset).clock
 
     def clock_of(name: str, n_steps: int) -> Clock | None:
         known = name if name in durations else name.removeprefix("v_")
-        return given(name, n_steps) or usual(n_steps, durations.get(known), frame_rates.get(known))
+        clock = given(name, n_steps) or usual(n_steps, durations.get(known), frame_rates.get(known))
+        return clock or (Clock(**last_resort) if last_resort else None)
 
     return clock_of
 
-# %% ../../nbs/io/dataset.ipynb #7856b7f4
+# %% ../../nbs/io/dataset.ipynb #4b055579
 def open_features(
     sources: Mapping[str, Source],
     labels: Labels,
     rate: float | None,
     preset: str | None,
     time_axis: int | None,
-    columns: Sequence[str] = (),
+    like: Mapping[str, Any]
+    | None = None,  # The config of a run whose columns to expect, and whose clock to fall back on
 ) -> FeatureSet:
     "The features of labelled videos. Those that cannot be read go to the labels' problems."
     features = FeatureSet(
         sources,
-        clock_rule(rate, preset, labels.durations, labels.frame_rates),
+        clock_rule(rate, preset, labels.durations, labels.frame_rates, (like or {}).get("clock")),
         time_axis=0 if time_axis is None and detection_preset(preset).protocol else time_axis,
         label_ends=labels.segments.groupby("video")["end"].max().to_dict(),
         rate=rate,
         selection=Selection(labels.segments["label"].unique().tolist()),
         problems=labels.problems,
-        columns=columns,
+        columns=(like or {}).get("columns", ()),
     )
     labels.problems += features.notes()
     return features
@@ -164,7 +170,7 @@ def match_inputs(
     labels.table = labels.table[labels.table["video"].isin(list(sources))]
     return labels, {name: sources[name] for name in labels.videos()}
 
-# %% ../../nbs/io/dataset.ipynb #94a71da6
+# %% ../../nbs/io/dataset.ipynb #6711ef00
 def hold_out(
     labels: Labels, videos: Iterable[str], split: str, fraction: float, fingerprints: Mapping[str, str]
 ) -> None:
@@ -181,13 +187,12 @@ def drop_leaks(labels: Labels, fingerprints: Mapping[str, str]) -> None:
     labels.table = labels.table[~labels.table["video"].isin(list(leaked))]
 
 
-def _check_extractor(labels: Labels, fingerprints: Mapping[str, str], seen: Mapping[str, str]) -> None:
+def _check_extractor(labels: Labels, fingerprints: Mapping[str, str], seen: Mapping[str, str], folds: bool) -> None:
     contents, names = set(seen.values()), "\n".join(["", *(Path(name).name for name in seen), ""])
-    for video in labels.videos("val") + labels.videos("test"):
+    for video in labels.videos() if folds else labels.videos("val") + labels.videos("test"):
         if fingerprints[video] in contents:
-            message = (
-                "it is held out, but the extractor was trained on it. Train that on clips of training videos only."
-            )
+            fix = "--folds holds out every video." if folds else "Train that on clips of training videos only."
+            message = f"it is held out, but the extractor was trained on it. {fix}"
             labels.problems.append(Problem(video, message, True))
         elif not video.isdigit() and any(f"\n{video}{mark}" in names for mark in "\n_-. "):
             message = (
@@ -195,7 +200,7 @@ def _check_extractor(labels: Labels, fingerprints: Mapping[str, str], seen: Mapp
             )
             labels.problems.append(Problem(video, message))
 
-# %% ../../nbs/io/dataset.ipynb #6f1f1df1
+# %% ../../nbs/io/dataset.ipynb #0aacb5ca
 def assign_splits(
     labels: Labels,
     fingerprints: Mapping[str, str],
@@ -220,7 +225,7 @@ def assign_splits(
     table["split"] = table["split"].replace("val", "train" if folds else "val")
     table["split"] = lineage.keep(table["video"], table["split"], fingerprints, labels.problems)
     drop_leaks(labels, fingerprints)
-    _check_extractor(labels, fingerprints, seen or {})
+    _check_extractor(labels, fingerprints, seen or {}, folds)
     if validation and not folds and not labels.videos("val"):
         hold_out(labels, set(labels.videos("train")) - learned, "val", validation, fingerprints)
     if not (labels.settle().segments["split"] == "train").any():
@@ -329,16 +334,16 @@ def match_and_split(
     used = {name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))}
     return Matched(read, used, fingerprints, preset, bool(options and options.trust_times))
 
-# %% ../../nbs/io/dataset.ipynb #29865fd6
+# %% ../../nbs/io/dataset.ipynb #3f0d6b27
 def open_dataset(
     matched: Matched,
     sources: Mapping[str, Source],
     rate: float | None,
     time_axis: int | None = None,
-    columns: Sequence[str] = (),
+    like: Mapping[str, Any] | None = None,
 ) -> Dataset:
     "With these feature files for its videos."
-    features = open_features(sources, matched.labels, rate, matched.preset, time_axis, columns)
+    features = open_features(sources, matched.labels, rate, matched.preset, time_axis, like)
     identity, extractor = _extractor_of(features)
     table = matched.table(features.durations(), [clock.rate for clock in features.clocks.values()], bool(identity))
     origin = matched.origin() | {"extractor": identity} | _origin(features)
@@ -358,17 +363,19 @@ def feature_dataset(
     matched = match_and_split(inputs, labels, rate, preset, options, **splitting)
     return open_dataset(matched, matched.sources, rate, time_axis)
 
-# %% ../../nbs/io/dataset.ipynb #772007db
+# %% ../../nbs/io/dataset.ipynb #2a9ce35e
 def open_like(
     config: Mapping[str, Any], source: Source, channels: int, rate: float | None = None, time_axis: int | None = None
 ) -> Features:
     "One video's features, for a run with this `config`."
-    rule = clock_rule(rate, config.get("preset"), config.get("durations", {}), config.get("frame_rates", {}))
-    usual, name = Clock(**config["clock"]) if config.get("clock") else None, source.key or source.path.stem
+    rule = clock_rule(
+        rate, config.get("preset"), config.get("durations", {}), config.get("frame_rates", {}), config.get("clock")
+    )
+    name = source.key or source.path.stem
     selection = Selection([*config.get("classes", []), *config.get("answers", [])], config.get("format_version") == 1)
     opened = FeatureSet(
         {name: source},
-        lambda *video: rule(*video) or usual,
+        rule,
         channels,
         time_axis,
         memory=0,

@@ -295,13 +295,16 @@ def _channel_count(shapes: dict[Source, tuple[int, ...]], filled: Callable[[int]
         "Pass --time-axis 0 if the rows are steps, or --time-axis 1 if the columns are."
     )
 
-# %% ../../nbs/io/feature_files.ipynb #48b9a1d0
+# %% ../../nbs/io/feature_files.ipynb #3fa834b4
 def in_order(source: Source, stored: Stored, expected: Sequence[str]) -> Stored:
     "`stored` with its channels as `expected`, or a refusal."
     if is_pose(stored.columns) and is_pose(expected):
         return stored if stored.columns == list(expected) else line_up(source, stored, expected)
     if stored.columns and expected and is_pose(stored.columns) != is_pose(expected):
-        raise InputError(f"{source} and the other files are not both a tracker's, so their columns cannot be matched.")
+        raise InputError(
+            f"{source} cannot be matched to the run or to the other files: "
+            "one is read as tracked points, and one as a plain table."
+        )
     shared = set(stored.columns) & set(expected)
     ours, theirs = (
         list(dict.fromkeys(name for name in names if name in shared)) for names in (stored.columns, expected)

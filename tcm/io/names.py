@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-# %% ../../nbs/io/names.ipynb #adaa9122
+# %% ../../nbs/io/names.ipynb #0d0dd42a
 FILE_SUFFIX = re.compile(r"\.(mp4|mov|m4v|avi|mkv|webm|mpe?g|wmv|m?ts|m2ts|wav|np[yz]|pt|csv|h5)$", re.IGNORECASE)
 
 
@@ -23,7 +23,10 @@ def video_name(text: str) -> str:
 def tracked_video(stem: str) -> str:
     "The video's name within that of a DeepLabCut or SLEAP file."
     sleap = re.fullmatch(r"(?:.*\.\d{3}_)?(.+?)(?:\.predictions)?(?:\.slp)?\.analysis", stem)
-    return video_name(sleap[1]) if sleap else re.sub(r"(?<=.)(DLC_|DeepCut_|_superanimal_).*", "", stem)
+    # The video's name may hold `DLC_` too, and so may the project's, which follows the network's.
+    networks = r"(.+?)(?:(?:DLC|DeepCut)_(?i:[a-z]*net|dekr|ctd|rtmpose|cspnext)|_superanimal_).*"
+    deeplabcut = re.fullmatch(networks, stem) or re.fullmatch(r"(.+)DLC_.*", stem)
+    return video_name(sleap[1]) if sleap else deeplabcut[1] if deeplabcut else stem
 
 
 def tidy_name(text: str) -> str:

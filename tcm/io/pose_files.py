@@ -131,19 +131,21 @@ def _sleap_table(source: object, table: pd.DataFrame) -> Stored:
     columns = [(animal, *name.rsplit(".", 1)) for name, animal in wide.columns]
     return tracks(source, wide.index.to_numpy(), columns, wide.to_numpy(np.float32))
 
-# %% ../../nbs/io/pose_files.ipynb #d0cbbbf3
+# %% ../../nbs/io/pose_files.ipynb #02ac7a34
 def table_tracks(source: object, table: pd.DataFrame, headers: list[list[str]]) -> Stored | None:
     "The tracks in numbered columns with these `headers`, if the table is a tracker's."
-    headers, table = [[cell.strip() for cell in header] for header in headers], table[table.notna().any(axis=1)]
+    headers = [[cell.strip() for cell in header] for header in headers]
     last = ["".join(header[-1:]) for header in headers]
     if {"track", "frame_idx"} <= set(last) and any(name.endswith(".x") for name in last):
-        return _sleap_table(source, table.set_axis(last, axis=1))
+        return _sleap_table(source, table.set_axis(last, axis=1).dropna(how="all"))
     if len(headers[-1]) < 2 or not {"x", "y"} <= {name.lower() for name in last}:
         return None
-    values = _numbers(source, table)
-    if last[0].lower() in _AXES:
-        return _deeplabcut(source, table.index.to_numpy() - table.index[0], headers, values)
-    return _deeplabcut(source, values[:, 0], headers[1:], values[:, 1:]) if last[0] in ("coords", "") else None
+    if last[0].lower() in _AXES:  # no frame numbers, so every row is a frame
+        return _deeplabcut(source, np.arange(len(table)), headers, _numbers(source, table))
+    if last[0] not in ("coords", ""):
+        return None
+    values = _numbers(source, table.dropna(how="all"))
+    return _deeplabcut(source, values[:, 0], headers[1:], values[:, 1:])
 
 # %% ../../nbs/io/pose_files.ipynb #d4028e6d
 class _PlainValues(pickle.Unpickler):

@@ -207,7 +207,7 @@ def tally_watched(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) ->
         }
     return tally(truth, found, watched)
 
-# %% ../../nbs/metrics/protocols.ipynb #77a6dcdc
+# %% ../../nbs/metrics/protocols.ipynb #6937c060
 def score_bouts(
     labels: Labels,
     found: pd.DataFrame,  # With or without scores
@@ -226,6 +226,8 @@ def score_bouts(
     if not (watched := {video: spans for video, spans in watched.items() if len(spans)}):
         raise InputError("None of the time of these videos was watched, so there is nothing to score.")
     truth, result = truth_of(labels, watched), {"protocol": protocol, "videos": len(watched)}
+    if cut_to(watched, truth).empty:
+        raise InputError("No labelled action lies in the time that is scored.")
     if protocol == "agreement":
         return result | agreement(tally_watched(truth, found, watched))
     covered = sum(seconds_in(union(rows[["start", "end"]])) for _, rows in truth.groupby("video"))

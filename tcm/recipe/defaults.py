@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['CLEAR', 'brief_lengths', 'brief_classes', 'class_weights', 'time_step', 'window_steps', 'longest_anchor', 'is_wide',
-           'channel_dropout', 'augmentation', 'training_length', 'optimiser', 'touching_classes', 'detector_defaults',
-           'find_body', 'fit_scaler']
+           'is_clear', 'channel_dropout', 'augmentation', 'training_length', 'optimiser', 'touching_classes',
+           'detector_defaults', 'find_body', 'fit_scaler']
 
 # %% ../../nbs/recipe/defaults.ipynb #bec953b9
 import math
@@ -72,16 +72,21 @@ def longest_anchor(action_steps: pd.Series, window: int) -> int:
     "Half as long again as the longest action, as far as the window allows."
     return int(min(0.75 * window, max(8, 1.5 * action_steps.max())))
 
-# %% ../../nbs/recipe/defaults.ipynb #29cd297f
+# %% ../../nbs/recipe/defaults.ipynb #2ffb25ed
 def is_wide(channels: int, n_actions: int) -> bool:
     "Whether there are channels enough to tell every action from every other."
     return channels > max(128, n_actions)
 
 
+def is_clear(stretches: Stretches, segments: pd.DataFrame, step: float) -> bool:
+    "Whether the probe sees the average class clearly."
+    return bool(probe_skill(*labelled_steps(stretches, segments, step)).mean() >= CLEAR)
+
+
 def channel_dropout(stretches: Stretches, segments: pd.DataFrame, step: float) -> float:
     "The fraction of the channels to drop from a training window."
     channels = stretches[0][1].values.shape[1]
-    if is_wide(channels, len(segments)) and probe_skill(*labelled_steps(stretches, segments, step)).mean() >= CLEAR:
+    if is_wide(channels, len(segments)) and is_clear(stretches, segments, step):
         return round(min(0.9, 1 - 64 / channels), 2)
     return 0.5
 
@@ -92,7 +97,7 @@ def augmentation(motion: bool, dropout: float) -> dict[str, float]:
         return {"dropout": 0.6, "mixing": 0.35, "balance": 0.5}
     return {"dropout": dropout, "mixing": 0.75, "balance": 0.0}
 
-# %% ../../nbs/recipe/defaults.ipynb #300e901c
+# %% ../../nbs/recipe/defaults.ipynb #da81b994
 def training_length(one_pass: int, wide: bool) -> tuple[int, int]:
     "Epochs, and updates in each, when it takes `one_pass` updates to see the data once."
     updates = max(400 if wide else 900, min(25 * one_pass, 1500), 10 * one_pass)
@@ -100,9 +105,9 @@ def training_length(one_pass: int, wide: bool) -> tuple[int, int]:
     return math.ceil(updates / per_epoch), per_epoch
 
 
-def optimiser(given: str | None, overfits: bool) -> dict[str, Any]:
+def optimiser(given: str | None, clear: bool) -> dict[str, Any]:
     "The one that is `given` or that suits, with its learning rate."
-    kind = given or ("adamw" if overfits else "muon")
+    kind = given or ("muon" if clear else "adamw")
     return {"optimizer": kind, "learning_rate": 0.01 if kind == "muon" else 0.004}
 
 # %% ../../nbs/recipe/defaults.ipynb #4b9d18e5
@@ -112,7 +117,7 @@ def touching_classes(segments: pd.DataFrame, step: float) -> list[int]:
     pauses = ordered["start"] - ordered.groupby(["video", "label"])["end"].shift()
     return np.flatnonzero((pauses < 2 * step).groupby(ordered["label"]).any()).tolist()
 
-# %% ../../nbs/recipe/defaults.ipynb #93febd08
+# %% ../../nbs/recipe/defaults.ipynb #a67eced2
 def _lengths_in_time(features: Mapping[str, Features]) -> tuple[Sequence[float], float]:
     "Each video's duration, and the usual seconds in a feature step. Each video is opened once."
     durations, rates = zip(*((video.duration, video.clock.rate) for video in features.values()))
@@ -132,6 +137,7 @@ def detector_defaults(
     motion = given.get("motion", bool(body))
     wide = not motion and is_wide(stretches[0][1].values.shape[1], len(segments))
     epochs, updates_per_epoch = training_length(math.ceil(windows / batch_size), wide)
+    clear = not wide and given.get("size") != "paper" and is_clear(stretches, segments, step)
     chosen = {
         "step": step,
         "window": window,
@@ -140,7 +146,7 @@ def detector_defaults(
         **augmentation(motion, 0 if motion else channel_dropout(stretches, segments, step)),
         "exchange": body is not None and are_alike(body, stretches, segments, step),
         "batch_size": batch_size,
-        **optimiser(given.get("optimizer"), motion or wide or given.get("size") == "paper"),
+        **optimiser(given.get("optimizer"), clear),
         "epochs": epochs,
         "updates_per_epoch": updates_per_epoch,
         "class_weights": class_weights(segments, brief if given.get("weigh_brief", True) else {}),

@@ -262,7 +262,7 @@ def _read_videos(
     log.info(f"Encoder: learned, on {reader.size[1]} x {reader.size[0]} pixels, at {reader.rate:.4g} steps a second.")
     return _cached(matched, footage, reader, folder / Run.CACHE)
 
-# %% ../../nbs/train/video_dataset.ipynb #fac0246a
+# %% ../../nbs/train/video_dataset.ipynb #8e3f7b4a
 def video_dataset(
     inputs: Inputs,
     labels: Any,
@@ -300,9 +300,7 @@ def video_dataset(
     if not (videos := [source for source in matched.sources.values() if is_video(source)]):
         if backbone is not None or given.get("crop") or given.get("encoder") not in (None, "frozen"):
             raise InputError("--backbone, --crop and --encoder are for videos, and these inputs are features already.")
-        return open_dataset(
-            matched, matched.sources, rate, time_axis, earlier.config.get("columns", ()) if earlier else ()
-        )
+        return open_dataset(matched, matched.sources, rate, time_axis, earlier.config if earlier else None)
     if len(videos) < len(matched.sources):
         raise InputError(f"The inputs are partly features and partly videos ({listing(videos, 3)}). Give one kind.")
     if rate is not None and not 0 < rate <= 1000:

@@ -73,7 +73,7 @@ def _interval(observation: dict[str, Any], files: list[str], watched: Row) -> It
         else:
             yield watched._replace(video=file, label=IGNORE)
 
-# %% ../../../nbs/io/labels/boris.ipynb #b9843ccd
+# %% ../../../nbs/io/labels/boris.ipynb #58bdfb88
 def read_project(path: Path, project: dict[str, Any], context: Context) -> Labels:
     "Every observation of a video in a `.boris` file."
     states = {item["code"] for item in project["behaviors_conf"].values() if "state" in item["type"].lower()}
@@ -83,7 +83,13 @@ def read_project(path: Path, project: dict[str, Any], context: Context) -> Label
         players = observation["file"].values() if observation["type"] == "MEDIA" else []
         files: list[str] = next(filter(None, players), [])
         if not files or not observation["events"]:
-            problems.append(Problem(where, "left out, since it has no " + ("events yet." if files else "video.")))
+            problems.append(
+                Problem(
+                    where,
+                    "left out, since it has no "
+                    + ("events yet. If nothing happened, add a [watched] state." if files else "video."),
+                )
+            )
             unlabelled += files
             continue
         variables = {header_key(key): str(value) for key, value in observation.get("independent_variables", {}).items()}

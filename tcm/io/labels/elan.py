@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'read_elan']
 
-# %% ../../../nbs/io/labels/elan.ipynb #31a18927
+# %% ../../../nbs/io/labels/elan.ipynb #40136410
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ import pandas as pd
 
 from ...core.errors import InputError, check_limit, listing, reading
 from ...core.problems import Problem, noting
-from .table import LabelOptions, Labels, Row
+from .table import LabelOptions, Labels, Row, as_marks
 
 # %% ../../../nbs/io/labels/elan.ipynb #cc813fac
 Span = tuple[float, float]
@@ -96,12 +96,14 @@ def _annotations(path: Path, name: str, options: LabelOptions) -> Iterator[tuple
                 title,
             )
 
-# %% ../../../nbs/io/labels/elan.ipynb #87b4f229
+# %% ../../../nbs/io/labels/elan.ipynb #4d8fe14c
 def _class_tiers(rows: pd.DataFrame, problems: list[Problem]) -> list[str]:
     "The tiers whose names are classes."
     texts, classes = rows.groupby("tier")["label"].agg(frozenset), []
     for tier, found in texts.items():
-        if "" in found and len(found) > 1:
+        if found <= {"", tier}:
+            classes.append(tier)
+        elif "" in found and len(found) > 1:
             where = rows["where"][(rows["tier"] == tier) & (rows["label"] == "")].iloc[0]
             message = f"only some annotations in the tier {tier} have text. Pass --class-from tier or value."
             problems.append(Problem(where, message, True))
@@ -128,8 +130,10 @@ def read_elan(files: Mapping[Path, str], options: LabelOptions) -> Labels:
                 found += own
     labels = Labels.of((row for row, _ in found), problems=problems, unlabelled=unlabelled)
     tiers = pd.Series([tier for _, tier in found], dtype=str)
+    marks = as_marks(tiers).fillna(as_marks(labels.table["label"]))
+    labels.table["label"], tiers = marks.fillna(labels.table["label"]), tiers.mask(marks.notna(), "")
     if options.class_from == "tier":
-        labels.table["label"] = tiers
+        labels.table["label"] = marks.fillna(tiers)
     elif options.class_from is None and (tiers != "").any():
         named = _class_tiers(labels.table.assign(tier=tiers)[tiers != ""], problems)
         labels.table["label"] = labels.table["label"].mask(tiers.isin(named), tiers)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #d2a14b52
+# %% ../../../nbs/io/labels/validation.ipynb #f108fad7
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ import pandas as pd
 from ...core.errors import check_limit, listing
 from ...core.problems import Problem
 from .raters import choose_rater, note_doubles, note_subjects
-from .table import COLUMNS, IGNORE, MARKS, WATCHED, LabelOptions, Labels
+from .table import COLUMNS, MARKS, LabelOptions, Labels, as_marks
 from .watched import cut_to, marked_spans
 from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
@@ -42,11 +42,10 @@ def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     labels.ids = {name: video_name(text) for text, name in renamed.items() if video_name(text) != name}
     labels.unlabelled = sorted({renamed[name] for name in labels.unlabelled} - set(table["video"]))
 
-# %% ../../../nbs/io/labels/validation.ipynb #f588af45
+# %% ../../../nbs/io/labels/validation.ipynb #11fc235f
 def _tidy_classes(labels: Labels) -> None:
     table, spellings = labels.table, defaultdict[str, Counter[str]](Counter)
-    for mark, stem in {WATCHED: "watch", IGNORE: "ignor"}.items():
-        table["label"] = table["label"].mask(table["label"].str.fullmatch(rf"(?i)\s*\[\s*{stem}\w*\s*\]\s*"), mark)
+    table["label"] = as_marks(table["label"]).fillna(table["label"])
     counts = table["label"].value_counts(sort=False)
     for text, count in counts.items():
         spellings[name_key(text)][tidy_name(text)] += count
@@ -60,7 +59,7 @@ def _tidy_classes(labels: Labels) -> None:
                 Problem(where, f"{listing(found)} differ only in case, and are one class: {chosen[key]}.")
             )
 
-# %% ../../../nbs/io/labels/validation.ipynb #98d9b123
+# %% ../../../nbs/io/labels/validation.ipynb #147f6ea4
 def _tidy_splits(labels: Labels) -> None:
     table = labels.table
     written = table["split"].str.strip().str.casefold()
@@ -77,7 +76,10 @@ def _tidy_splits(labels: Labels) -> None:
         message = f"{video} is in two splits ({listing(splits_of[video])}). Keep each video in one."
         labels.problems.append(Problem(where, message, True))
     unstated = (written == "").groupby(table["video"]).transform("all")
-    labels.report(~table["video"].duplicated() & unstated, "this video has no split, though others have.", True)
+    cannot_say = table["observation"].str.contains(r"(?i)\.(?:eaf|boris)\b").groupby(table["video"]).transform("all")
+    first, split = ~table["video"].duplicated() & unstated, split.mask(unstated & cannot_say, "train")
+    labels.report(first & ~cannot_say, "this video has no split, though others have.", True)
+    labels.report(first & cannot_say, "this video is for training, since its file cannot give it a split.")
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
 # %% ../../../nbs/io/labels/validation.ipynb #2ae753fe
