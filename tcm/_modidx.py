@@ -1134,6 +1134,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'tcm.recipe.ethogram.classes_together': ( 'recipe/ethogram.html#classes_together',
                                                                                'tcm/recipe/ethogram.py'),
                                      'tcm.recipe.ethogram.find_ethogram': ('recipe/ethogram.html#find_ethogram', 'tcm/recipe/ethogram.py'),
+                                     'tcm.recipe.ethogram.has_order': ('recipe/ethogram.html#has_order', 'tcm/recipe/ethogram.py'),
                                      'tcm.recipe.ethogram.into_tracks': ('recipe/ethogram.html#into_tracks', 'tcm/recipe/ethogram.py'),
                                      'tcm.recipe.ethogram.pause_rule': ('recipe/ethogram.html#pause_rule', 'tcm/recipe/ethogram.py')},
             'tcm.recipe.pixel_defaults': { 'tcm.recipe.pixel_defaults.affordable_size': ( 'recipe/pixel_defaults.html#affordable_size',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOST', 'Column', 'tracks', 'is_pose', 'line_up', 'table_tracks', 'holds_tracks', 'read_tracks', 'array_tracks']
 
-# %% ../../nbs/io/pose_files.ipynb #d7dc1a99
+# %% ../../nbs/io/pose_files.ipynb #ec14d23d
 import io
 import json
 import math
@@ -21,6 +21,7 @@ import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing
 from .feature_tables import Stored
+from .names import name_key
 
 # %% ../../nbs/io/pose_files.ipynb #c3163eed
 LOST = 0.1
@@ -43,7 +44,7 @@ def _on_frames(source: object, frames: np.ndarray, values: np.ndarray) -> tuple[
         n_steps > len(frames)
     )
 
-# %% ../../nbs/io/pose_files.ipynb #adcef1be
+# %% ../../nbs/io/pose_files.ipynb #edd48a7e
 def tracks(source: object, frames: np.ndarray, columns: Sequence[Column], values: np.ndarray) -> Stored:
     "From a tracker's rows. Every point gets each axis that any has, and other columns are left out."
     named = {(animal, point, _AXES[axis]): n for n, (animal, point, axis) in enumerate(columns) if axis in _AXES}
@@ -62,7 +63,7 @@ def tracks(source: object, frames: np.ndarray, columns: Sequence[Column], values
         notes.append(
             f"up to {10 * math.ceil(10 * lost.mean())}% of its points have a confidence under {LOST}, and are missing."
         )
-    names = ["/".join(part.replace("/", "|") for part in (*point, axis)) for point in points for axis in axes]
+    names = ["/".join(name_key(part).replace("/", "|") for part in (*point, axis)) for point in points for axis in axes]
     return Stored(values, names, notes=notes)
 
 
@@ -70,7 +71,7 @@ def is_pose(columns: Sequence[str]) -> bool:
     "Whether these channels are those of `tracks`. No other table's names have a slash."
     return bool(columns) and "/" in columns[0]
 
-# %% ../../nbs/io/pose_files.ipynb #6e6dbd10
+# %% ../../nbs/io/pose_files.ipynb #f916ca64
 def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
     "`stored` with the `expected` channels, in their order."
     own, wanted = (list(dict.fromkeys(name.split("/")[0] for name in names)) for names in (stored.columns, expected))
@@ -82,10 +83,10 @@ def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
     strangers = [animal for animal in own if animal not in wanted]
     renamed = dict(zip(strangers, (animal for animal in wanted if animal not in own)))
     parts = (name.split("/", 1) for name in stored.columns)
-    places = {f"{renamed.get(animal, animal)}/{rest}".casefold(): n for n, (animal, rest) in enumerate(parts)}
+    places = {f"{renamed.get(animal, animal)}/{rest}": n for n, (animal, rest) in enumerate(parts)}
     absent = [animal for animal in wanted if animal not in (*own, *renamed.values())]
     needed = [name for name in expected if name.split("/")[0] not in absent and not name.endswith("/confidence")]
-    if lacking := [name for name in needed if name.casefold() not in places]:
+    if lacking := [name for name in needed if name not in places]:
         points = (dict.fromkeys(name.split("/")[1] for name in names) for names in (lacking, stored.columns))
         raise InputError("{} lacks the point {}. It has {}.".format(source, *map(listing, points)))
     notes = [f"its animal '{animal}' is taken for '{other}'." for animal, other in renamed.items()]
@@ -97,10 +98,10 @@ def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
         expected[-1].endswith("/confidence") > stored.columns[-1].endswith("/confidence")
     )
     values = np.column_stack([stored.values, np.full(len(stored.values), np.nan, np.float32)])
-    order = [places.get(name.casefold(), -1) for name in expected]
+    order = [places.get(name, -1) for name in expected]
     return replace(stored, values=values[:, order], columns=list(expected), notes=stored.notes + notes)
 
-# %% ../../nbs/io/pose_files.ipynb #7080efeb
+# %% ../../nbs/io/pose_files.ipynb #3e3a4b8d
 def _deeplabcut(source: object, frames: np.ndarray, headers: Sequence[Sequence[str]], values: np.ndarray) -> Stored:
     columns = [(header[-3] if len(header) > 3 else "", header[-2], header[-1].lower()) for header in headers]
     return tracks(source, frames, columns, values)
@@ -114,13 +115,13 @@ def _numbers(source: object, cells: pd.DataFrame) -> np.ndarray:
 
 
 def _sleap_table(source: object, table: pd.DataFrame) -> Stored:
-    animals, names = table["track"].fillna("").astype(str), [name for name in table if "." in name]
+    animals, names = table["track"].fillna("").astype(str).map(name_key), [name for name in table if "." in name]
     names = [name for name in names if not name.startswith("instance.")]
     rows = pd.DataFrame(_numbers(source, table[["frame_idx", *names]]), table.index, ["frame", *names]).assign(
         animal=animals
     )
-    if (animals != "").any():  # what SLEAP could give to no animal belongs to none
-        rows = rows[animals != ""]
+    strays = (animals == "") & (animals != "").any()  # what SLEAP could give to no animal
+    rows = rows[~strays]
     if (twice := rows.duplicated(["frame", "animal"])).any():
         raise InputError(
             f"{source} row {rows.index[twice][0]}: a second animal with no track of its own. Run SLEAP's tracker."
@@ -129,23 +130,27 @@ def _sleap_table(source: object, table: pd.DataFrame) -> Stored:
     check_limit(str(source), "values in a pose file", rows["frame"].nunique() * len(order) * len(names))
     wide = rows.pivot(index="frame", columns="animal")[[(name, animal) for animal in order for name in names]]
     columns = [(animal, *name.rsplit(".", 1)) for name, animal in wide.columns]
-    return tracks(source, wide.index.to_numpy(), columns, wide.to_numpy(np.float32))
+    stored = tracks(source, wide.index.to_numpy(), columns, wide.to_numpy(np.float32))
+    stored.notes += [f"{strays.sum():,} rows have no track, and are left out."] * bool(strays.any())
+    return stored
 
-# %% ../../nbs/io/pose_files.ipynb #02ac7a34
+# %% ../../nbs/io/pose_files.ipynb #3050c977
 def table_tracks(source: object, table: pd.DataFrame, headers: list[list[str]]) -> Stored | None:
     "The tracks in numbered columns with these `headers`, if the table is a tracker's."
     headers = [[cell.strip() for cell in header] for header in headers]
-    last = ["".join(header[-1:]) for header in headers]
+    last = ["".join(header[-1:]).lower() for header in headers]
     if {"track", "frame_idx"} <= set(last) and any(name.endswith(".x") for name in last):
         return _sleap_table(source, table.set_axis(last, axis=1).dropna(how="all"))
-    if len(headers[-1]) < 2 or not {"x", "y"} <= {name.lower() for name in last}:
+    if len(headers[-1]) < 2 or not {"x", "y"} <= set(last):
         return None
-    if last[0].lower() in _AXES:  # no frame numbers, so every row is a frame
-        return _deeplabcut(source, np.arange(len(table)), headers, _numbers(source, table))
-    if last[0] not in ("coords", ""):
+    kept = [column for column, name in enumerate(last) if name in _AXES]
+    if "coords" in last:
+        table = table.dropna(how="all")
+    elif len(kept) < len(last) - (last[0] == ""):  # some other table that has an x and a y
         return None
-    values = _numbers(source, table.dropna(how="all"))
-    return _deeplabcut(source, values[:, 0], headers[1:], values[:, 1:])
+    counter = last.index("coords") if "coords" in last else 0
+    frames = np.arange(len(table)) if counter in kept else _numbers(source, table.iloc[:, [counter]])[:, 0]
+    return _deeplabcut(source, frames, [headers[column] for column in kept], _numbers(source, table.iloc[:, kept]))
 
 # %% ../../nbs/io/pose_files.ipynb #d4028e6d
 class _PlainValues(pickle.Unpickler):
