@@ -147,6 +147,14 @@ def test_a_new_class_leaves_the_old_ones_as_they_were(run, generated, labels):
     torch.testing.assert_close(new.anchor_classes[..., [0, 2, 3, 4]], old.anchor_classes)
 
 
+def test_new_videos_are_drawn_more_often(run, generated, labels):
+    inputs = {video: np.load(generated / f"features/{video}.npy") for video in labels["video"].unique()}
+    inputs["new"] = inputs["train00"] + 0.1
+    labels = pd.concat([labels, labels.query("video == 'train00'").assign(video="new")])
+    batches, random = detector_learner(inputs, labels, from_run=run).dls.train.dataset, np.random.default_rng(0)
+    assert np.mean([batches.place(random)[0] == "new" for _ in range(2000)]) == pytest.approx(3 / 11, abs=0.03)
+
+
 def test_test_videos_stay_out_through_the_generations(train, run, labels, generated, tmp_path):
     inputs, brief = shutil.copytree(generated / "features", tmp_path / "features"), sets(epochs=1, updates_per_epoch=2)
     said = train(labels.query("video != 'test01'").assign(split="train"), "second", "--from", run, *brief).err

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['split_clips', 'segment_clips', 'clip_dataset']
 
-# %% ../../nbs/io/clip_dataset.ipynb #e638afe4
+# %% ../../nbs/io/clip_dataset.ipynb #f19891a7
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.devices import once, shared_map
+from ..core.devices import once, shared_attempts, shared_map
 from ..core.errors import InputError, listing, log
 from ..core.files import Paths
 from ..core.problems import Problem, settle
@@ -56,21 +56,7 @@ def split_clips(
         raise InputError(f"Classifying needs at least two classes, and there is only {listing(trained)}.")
     return table
 
-# %% ../../nbs/io/clip_dataset.ipynb #8318ec14
-def _attempt(source: Any) -> Clip | str:
-    try:
-        return Clip(source)
-    except InputError as error:
-        return str(error)
-
-
-def _opened(sources: list[Any]) -> list[Any]:
-    opened = shared_map(_attempt, sources, "Reading")
-    if failures := [result for result in opened if isinstance(result, str)]:
-        raise InputError("\n".join(failures))
-    return opened
-
-# %% ../../nbs/io/clip_dataset.ipynb #a6a4d947
+# %% ../../nbs/io/clip_dataset.ipynb #70c571c8
 def segment_clips(
     videos: Any,
     segments: Any,
@@ -87,7 +73,7 @@ def segment_clips(
     if validation is not None:
         assign_splits(labels, fingerprints, validation=validation, lineage=lineage)
     names = list(labels.segments["video"].unique())
-    whole = dict(zip(names, _opened([sources[name].path for name in names])))
+    whole = dict(zip(names, shared_attempts(Clip, [sources[name].path for name in names], "Reading")))
     ends = {name: clip.start + clip.duration for name, clip in whole.items()}
     check_fit(labels, ends, certain=True, trust=bool(options and options.trust_times))
     rows = labels.settle().segments
@@ -99,7 +85,7 @@ def segment_clips(
     table = rows[["label", "split"]].assign(video=named, sha256=rows["video"].map(fingerprints), path=clips)
     return table[~twice][["video", "label", "split", "sha256", "path"]]
 
-# %% ../../nbs/io/clip_dataset.ipynb #797be19a
+# %% ../../nbs/io/clip_dataset.ipynb #84db3b4c
 def clip_dataset(
     clips: Paths | pd.DataFrame,
     videos: str | Path | None = None,  # Where a list's clips are
@@ -121,6 +107,6 @@ def clip_dataset(
         table = read_clips(clips, videos, options)
         table["sha256"] = shared_map(clip_fingerprint, table["path"].tolist())
         table = split_clips(table, once(lambda: run.videos()["split"].to_dict()) if run else {}, validation, lineage)
-        opened = _opened(table["path"].tolist())
+        opened = shared_attempts(Clip, table["path"].tolist(), "Reading")
     table = table.drop(columns="path")
     return Dataset(table, dict(zip(table["video"], opened)), hashlib.sha256(table.to_csv().encode()).hexdigest())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Windows', 'Recipe', 'DetectorSettings', 'detector_learner', 'train_detector']
 
-# %% ../../nbs/12_train_detector.ipynb #043ce483
+# %% ../../nbs/12_train_detector.ipynb #d82b7bb4
 import math
 from dataclasses import asdict
 from functools import partial
@@ -26,7 +26,6 @@ from ..inference.decode import Decoding
 from ..inference.detector import Detector, check_length, join
 from ..inference.learned import LearnedExtractor
 from ..io.dataset import Dataset, Inputs
-from ..io.folds import plan_folds
 from ..io.labels.table import LabelOptions, actions_in
 from ..io.pieces import prepared_part, watched_part
 from ..io.presets import choose
@@ -42,8 +41,8 @@ from ..recipe.pixel_defaults import pixel_defaults
 from ..recipe.presets import DETECTION_SETTINGS
 from ..recipe.scalers import scaler_from_config, scaler_to_config
 from ..recipe.thresholds import choose_threshold
-from .earlier import Earlier, check_inputs, detector_keeps, effort
-from .folds import check_plan, cross_validate, scan_pieces
+from .earlier import Earlier, check_inputs, detector_keeps, effort, new_actions
+from .folds import add_folds, scan_pieces
 from .joined import EncoderSettings, FrameBatches, Pixels
 from .loop import Schedule, ValueMetric
 from .saving import RunLearner, fit_run
@@ -135,7 +134,7 @@ def _prepare(dataset: Dataset, given: dict[str, Any], saved: dict[str, Any]) -> 
         )
     return prepared_part(dataset, scaler), scaler
 
-# %% ../../nbs/12_train_detector.ipynb #00d2b759
+# %% ../../nbs/12_train_detector.ipynb #85f21ed8
 def _resolve(
     kind: type[DetectorSettings],
     dataset: Dataset,
@@ -154,6 +153,7 @@ def _resolve(
     given = given | (timing := {name: saved[name] for name in ("window", "step") if saved.get(name)})
     chosen = (_pixel_defaults(dataset, given) if joined else _feature_defaults(dataset, given, body)) | size
     chosen["epochs"] = max(1, round(part * chosen["epochs"]))
+    chosen["learning_rate"] *= round(part ** (2 / 3), 1)
     chosen |= {name: value for name, value in given.items() if name != "encoder"} | kind.flatten(saved) | timing
     if joined and not scaler:  # the encoder ends in a batch norm
         scaler = Scaler.identity(chosen.get("encoder_widths", EncoderSettings().encoder_widths)[-1])
@@ -234,7 +234,7 @@ def _batches(dataset: Dataset, settings: DetectorSettings, detector: Detector) -
         learned.encoder.standardise(torch.cat([train[index][0][:, ::8] for index in range(8)]))
     return train, kind(dataset, "val", framing, None, size, 8) if dataset.videos("val") else None
 
-# %% ../../nbs/12_train_detector.ipynb #d3e20540
+# %% ../../nbs/12_train_detector.ipynb #ace74c9b
 class _Training(NamedTuple):
     learn: RunLearner
     detector: Detector  # Of the learner's own model
@@ -258,6 +258,9 @@ def _training(
     train, valid = _batches(dataset, settings, detector)
     if earlier:
         earlier.load_into(detector.trained, detector.classes, heads=("anchor_head.last", "step_head.2"))
+        train.favour(
+            {video: 3 for video, count in new_actions(earlier.actions, whole.labelled("train")).items() if count}
+        )
     unused = [
         name for name in ("anchor_classes", "step_classes", "shifts") if not getattr(settings.decoding, f"use_{name}")
     ]
@@ -271,7 +274,7 @@ def _training(
     )
     return _Training(learn.describe(whole, settings, given, config, partial(_calibrate, detector, dataset)), detector)
 
-# %% ../../nbs/12_train_detector.ipynb #b8807b2a
+# %% ../../nbs/12_train_detector.ipynb #7654d034
 def _for_a_part(given: dict[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name in given if name not in ("class_weights", "touching")}
 
@@ -294,14 +297,7 @@ def _train_fold(
     run.load_weights(detector.trained)
     return detector
 
-
-def _add_folds(learn: RunLearner, folds: int, grouped: bool, train: Any, earlier: Earlier | None, run: Run) -> None:
-    dataset, plan = learn.dataset, plan_folds(learn.dataset, folds, grouped)
-    check_plan(dataset, plan)
-    unseen = earlier and not earlier.lineage.among(dict(zip(dataset.table["video"], dataset.table["sha256"])))[0]
-    learn.calibrate = partial(cross_validate, dataset, plan, partial(train, earlier if unseen else None), run)
-
-# %% ../../nbs/12_train_detector.ipynb #baff0934
+# %% ../../nbs/12_train_detector.ipynb #fe4b2bd3
 def detector_learner(
     inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
     labels: str | Path | pd.DataFrame | None = None,
@@ -346,7 +342,7 @@ def detector_learner(
     learn = _training(model, inputs, given, saved, cbs, earlier).learn
     learn.config["settings"] |= study
     if folds and run:
-        _add_folds(learn, folds, bool(group), partial(_train_fold, model, given), earlier, run)
+        add_folds(learn, folds, bool(group), partial(_train_fold, model, given), earlier, run)
     log.info(_describe(inputs, learn.settings))
     return learn
 

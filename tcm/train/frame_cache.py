@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FrameCache', 'encoded']
 
-# %% ../../nbs/train/frame_cache.ipynb #f558efa2
+# %% ../../nbs/train/frame_cache.ipynb #0dd30ad0
 import hashlib
 import json
 import math
@@ -16,29 +16,26 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.devices import once, shared_map
-from ..core.errors import InputError, check_limit
+from ..core.devices import once, shared_attempts
+from ..core.errors import check_limit
 from ..core.files import atomic, write_text
 from ..encoder import Encoder
 from ..features import Clock, Features
 from ..inference.learned import encode_pictures
 from ..inference.steps import StepReader
 
-# %% ../../nbs/train/frame_cache.ipynb #ac9b41ce
-def _decode(reader: StepReader, video: Path, stem: Path, until: float) -> dict | str:
-    "The note, or a message if the video cannot be read."
+# %% ../../nbs/train/frame_cache.ipynb #aad21c94
+def _decode(reader: StepReader, video: Path, stem: Path, until: float) -> dict:
+    "The note."
     if not (note := stem.with_suffix(".json")).exists():
         sampler, steps = reader.sampler(video), 0
-        try:
-            with atomic(stem.with_suffix(".pictures")) as partial, partial.open("wb") as file:
-                for pictures in reader.read(sampler):
-                    steps += len(pictures)
-                    check_limit(video, "bytes of frames", file.tell())  # its header may have promised less
-                    file.write(pictures.tobytes())
-                    if steps > until * reader.rate:
-                        break
-        except InputError as error:
-            return str(error)
+        with atomic(stem.with_suffix(".pictures")) as partial, partial.open("wb") as file:
+            for pictures in reader.read(sampler):
+                steps += len(pictures)
+                check_limit(video, "bytes of frames", file.tell())  # its header may have promised less
+                file.write(pictures.tobytes())
+                if steps > until * reader.rate:
+                    break
         write_text(note, json.dumps({"steps": steps, "duration": min(sampler.duration, steps / reader.rate + 1e-3)}))
     return json.loads(note.read_text())
 
@@ -49,7 +46,7 @@ def _clear(folder: Path, kept: set[str]) -> None:
         if file.stem not in kept:
             file.unlink()
 
-# %% ../../nbs/train/frame_cache.ipynb #0c14de2d
+# %% ../../nbs/train/frame_cache.ipynb #e4b69197
 class FrameCache(Mapping[str, Features]):
     "Maps the names of videos to `Features` whose values are pictures, `(steps, height, width, 5)` bytes."
 
@@ -68,12 +65,10 @@ class FrameCache(Mapping[str, Features]):
         }
         self.folder, self.reader, self.stems = folder, reader, {name: folder / key for name, key in keys.items()}
         once(lambda: _clear(folder, set(keys.values())))
-        notes = shared_map(
+        notes = shared_attempts(
             lambda name: _decode(reader, videos[name], self.stems[name], ends[name]), list(videos), "Decoding"
         )
-        if failures := [note for note in notes if isinstance(note, str)]:
-            raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
-        self.notes: dict[str, dict] = dict(zip(videos, notes))  # type: ignore[arg-type]
+        self.notes: dict[str, dict] = dict(zip(videos, notes))
         self.lengths = {name: note["steps"] for name, note in self.notes.items()}
         self.clocks = dict.fromkeys(videos, Clock(reader.rate))
         # The system keeps a small cache in memory by itself. A larger one is read ahead by worker processes.

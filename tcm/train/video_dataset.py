@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #0644e560
+# %% ../../nbs/train/video_dataset.ipynb #d239291a
 import hashlib
 import shutil
 import tempfile
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.devices import once, shared_map
+from ..core.devices import once, shared_attempts
 from ..core.errors import InputError, listing, log
 from ..core.files import is_stored, read_config
 from ..core.problems import Problem, settle
@@ -39,20 +39,6 @@ from ..recipe import pixel_defaults as rules
 from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
 from .earlier import Earlier
 from .frame_cache import FrameCache
-
-# %% ../../nbs/train/video_dataset.ipynb #8620eaac
-def _attempt(video: Path) -> Header | str:
-    try:
-        return read_header(video)
-    except InputError as error:
-        return str(error)
-
-
-def _headers(paths: Mapping[str, Path]) -> dict[str, Header]:
-    headers: list[Any] = shared_map(_attempt, list(paths.values()))
-    if failures := [header for header in headers if isinstance(header, str)]:
-        raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
-    return dict(zip(paths, headers))
 
 # %% ../../nbs/train/video_dataset.ipynb #fce3e56c
 @dataclass
@@ -189,7 +175,7 @@ def _seen_by_extractor(sources: dict[str, Source], backbone: Any, earlier: Earli
         return Run(next(iter(sources.values())).path.parent / "extractor").seen()
     return Run(backbone).seen() if isinstance(backbone, str | Path) else getattr(backbone, "seen", {})
 
-# %% ../../nbs/train/video_dataset.ipynb #3096acfe
+# %% ../../nbs/train/video_dataset.ipynb #d9f4deb8
 def _first_choice(footage: Footage, skill: np.ndarray, rate: float | None, can_try: bool) -> str | None:
     if len(skill):
         log.info(f"Pretrained features show the classes with a skill of {skill.mean():.2f}, where 1 is perfect.")
@@ -204,7 +190,8 @@ def _first_choice(footage: Footage, skill: np.ndarray, rate: float | None, can_t
 
 def _footage(matched: Matched) -> Footage:
     "A wrong clock is refused here, before any time is spent. A header may be wrong, so it only raises the doubt."
-    headers = _headers(paths := {name: source.path for name, source in matched.sources.items()})
+    paths = {name: source.path for name, source in matched.sources.items()}
+    headers = dict(zip(paths, shared_attempts(read_header, list(paths.values()))))
 
     def fatal(durations: Mapping[str, float]) -> list[Problem]:
         check_fit(labels := replace(matched.labels, problems=[]), durations, True, matched.trust_times)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Augmentation', 'augment', 'segments_in', 'draw_start', 'WindowBatches']
 
-# %% ../../nbs/11_windows.ipynb #f495e582
+# %% ../../nbs/11_windows.ipynb #f1f18583
 import math
 import os
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -73,7 +74,7 @@ def _draw(odds: np.ndarray, random: np.random.Generator) -> int:
     "By cumulative `odds`."
     return int(np.searchsorted(odds, random.uniform(0, odds[-1])))
 
-# %% ../../nbs/11_windows.ipynb #8c50db9f
+# %% ../../nbs/11_windows.ipynb #0fcbaf8e
 class WindowBatches(Batches):
     "`length` batches of `size` windows: `(features, mask)` for `MCMNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -95,6 +96,12 @@ class WindowBatches(Batches):
         self.actions = [(video, row[0]) for video, rows in self.segments.items() for row in rows]
         classes = np.concatenate(list(self.segments.values()))[:, 2].astype(int)
         self.action_odds = np.cumsum(np.bincount(classes)[classes] ** -0.5)
+
+    def favour(self, weights: Mapping[str, float]) -> None:
+        "Draw the windows of some videos so many times as often."
+        factors = {name: weights.get(piece.video, 1) for name, piece in self.features.pieces.items()}
+        self.video_odds = np.cumsum(np.diff(self.video_odds, prepend=0) * [factors[name] for name in self.videos])
+        self.action_odds = np.cumsum(np.diff(self.action_odds, prepend=0) * [factors[name] for name, _ in self.actions])
 
     def place(self, random: np.random.Generator) -> tuple[str, float, float]:
         "A window's video, its start, and its feature steps in a model step."
