@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #51f28ae6
+# %% ../../nbs/inference/summarise.ipynb #b600e924
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
 from ..io.labels.watched import known_lengths, marked_spans, within
 from ..io.names import match_names
-from ..metrics.totals import merge_overlaps, totals
+from ..metrics.totals import MEASURES, merge_overlaps, totals
 
 # %% ../../nbs/inference/summarise.ipynb #052b3253
 def _detections(given: str | Path | pd.DataFrame, options: LabelOptions) -> pd.DataFrame | None:
@@ -77,10 +77,11 @@ def _read(
         raise InputError(f"{late['where'].iloc[0]}: this detection ends after its input does. Check --rate.")
     return labels.settle(), durations
 
-# %% ../../nbs/inference/summarise.ipynb #7756c2f7
+# %% ../../nbs/inference/summarise.ipynb #5ab99873
 def _totals(labels: Labels, durations: dict[str, float], seconds: float) -> pd.DataFrame:
     if (rows := labels.segments).empty:
-        raise InputError("There is no action in it, so there is nothing to add up.")
+        log.warning("There is no action in it, so the table has no rows.")
+        return pd.DataFrame(columns=["video", "label", *["bin_start", "bin_end"] * (seconds < math.inf), *MEASURES])
     who = ["video", *["subject"] * bool((rows["subject"] != "").any())]
     actors = rows[who].drop_duplicates().merge(pd.DataFrame({"video": labels.videos()}), how="right").fillna("")
     grid = actors.merge(pd.DataFrame({"label": rows["label"].unique()}), how="cross")
