@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
-           'Epochs', 'Seed', 'Resume', 'Settings', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps', 'Frames',
-           'Unit', 'PointLength', 'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings',
+           'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps',
+           'Frames', 'Unit', 'PointLength', 'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings',
            'describe_agreement', 'describe_scores', 'describe_check', 'demo_command', 'check_command', 'train_command',
            'detect_command', 'evaluate_command', 'extract_command', 'report_command', 'summarise_command',
            'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #e6d0e8de
+# %% ../nbs/cli.ipynb #949b56a5
 import ast
+import atexit
+import gc
 import io
 import json
 import logging
@@ -26,7 +28,7 @@ from typer import Argument, Option
 
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #19a31fa2
+# %% ../nbs/cli.ipynb #e44dd3db
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -58,6 +60,9 @@ Epochs = Annotated[int | None, Option(min=1, help="By default, chosen from the d
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting. May be repeated.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default, cuda if there is such a GPU.")
+]
 Score = Annotated[bool, Option("--score", help="Then score the held-out videos, and print the result as JSON.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[
@@ -87,7 +92,7 @@ Rater = Annotated[
 ]
 TrustTimes = Annotated[bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")]
 
-# %% ../nbs/cli.ipynb #c3757b7d
+# %% ../nbs/cli.ipynb #4a0b71fb
 # The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
 _NOT_SETTINGS = {
     "inputs",
@@ -107,6 +112,7 @@ _NOT_SETTINGS = {
     "folds",
     "group",
     "from_run",
+    "device",
 }
 
 
@@ -278,7 +284,7 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #a2eadc38
+# %% ../nbs/cli.ipynb #002b0c41
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
 def train_command(
     inputs: Inputs,
@@ -305,6 +311,7 @@ def train_command(
     seed: Seed = 0,
     resume: Resume = False,
     score: Score = False,
+    device: Device = None,
     settings: Settings = None,
     time_axis: TimeAxis = None,
     encoding: Encoding = None,
@@ -326,15 +333,15 @@ def train_command(
         parse_settings(settings, encoder=encoder, crop=crop, epochs=epochs, seed=seed),
     )
     backbone = chosen.pop("backbone", backbone)
-    chosen |= {"from_run": from_run, "folds": folds, "group": group}
+    chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
     log.info(f"The run is in {out}. To score it: tcm evaluate {out} {inputs}")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.evaluate import evaluate
 
-        print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis)))
+        print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, device=device)))
 
-# %% ../nbs/cli.ipynb #d5a1c697
+# %% ../nbs/cli.ipynb #76de2ac0
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -351,6 +358,7 @@ def detect_command(
     proposals: Annotated[bool, Option("--proposals", help="Find segments without naming them, for AR@AN.")] = False,
     class_scores: Annotated[Path | None, Option(help="Name the segments from a video classifier's scores.")] = None,
     time_axis: TimeAxis = None,
+    device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     "Find actions with a trained detector."
@@ -359,9 +367,23 @@ def detect_command(
     from tcm.inference.detect import detect_files
 
     threshold = 0 if everything else threshold
-    _fail(detect_files(run, inputs, out, rate, threshold, frame_scores, proposals, class_scores, time_axis, overwrite))
+    _fail(
+        detect_files(
+            run,
+            inputs,
+            out,
+            rate,
+            threshold,
+            frame_scores,
+            proposals,
+            class_scores,
+            time_axis,
+            overwrite,
+            device=device,
+        )
+    )
 
-# %% ../nbs/cli.ipynb #c8fb9345
+# %% ../nbs/cli.ipynb #c11aa22a
 @app.command("evaluate", epilog="Example: tcm evaluate run videos/")
 def evaluate_command(
     truth: Annotated[Path, Argument(help="A run folder, or labels.")],
@@ -382,6 +404,7 @@ def evaluate_command(
         ),
     ] = None,
     as_json: AsJson = False,
+    device: Device = None,
     rate: Rate = None,
     time_axis: TimeAxis = None,
     preset: Preset = None,
@@ -403,10 +426,12 @@ def evaluate_command(
     except ValueError:
         raise InputError(f"--tiou takes numbers with commas between them, such as 0.3,0.5, and not {tiou}.") from None
     options = _label_options(locals())
-    result = evaluate(truth, results, split, tious, protocol, preset, options, against, rate=rate, time_axis=time_axis)
+    result = evaluate(
+        truth, results, split, tious, protocol, preset, options, against, rate=rate, time_axis=time_axis, device=device
+    )
     print(json.dumps(result) if as_json else describe_scores(result))
 
-# %% ../nbs/cli.ipynb #4f5d5aa0
+# %% ../nbs/cli.ipynb #8918533f
 @app.command("extract", epilog="Example: tcm extract videos/ --out features")
 def extract_command(
     videos: Videos,
@@ -414,12 +439,13 @@ def extract_command(
     backbone: Backbone = None,
     rate: Annotated[float | None, Option(help="Steps a second; 5 by default, or 1 for a video model.")] = None,
     crop: Crop = None,
+    device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     "Turn videos into features."
     from tcm.inference.extract import extract
 
-    _fail(extract(videos, out, backbone, rate, overwrite, crop))
+    _fail(extract(videos, out, backbone, rate, overwrite, crop, device=device))
     log.info(f"The features are in {out}.")
 
 
@@ -436,6 +462,7 @@ def report_command(
     ] = None,
     most_videos: Annotated[int, Option(min=0, help="How many videos get a timeline.")] = 30,
     overwrite: Overwrite = False,
+    device: Device = None,
     encoding: Encoding = None,
     fps: Fps = None,
     frames: Frames = False,
@@ -450,7 +477,19 @@ def report_command(
     from tcm.viz.report import report
 
     _fail(
-        report(run, inputs, out, labels, rate, split, _label_options(locals()), most_videos, overwrite, videos=videos)
+        report(
+            run,
+            inputs,
+            out,
+            labels,
+            rate,
+            split,
+            _label_options(locals()),
+            most_videos,
+            overwrite,
+            videos=videos,
+            device=device,
+        )
     )
 
 # %% ../nbs/cli.ipynb #398bb150
@@ -481,7 +520,7 @@ def summarise_command(
 
     summarise(table, inputs, out, bin_seconds, rate, _label_options(locals()), overwrite, time_axis)
 
-# %% ../nbs/cli.ipynb #0149d522
+# %% ../nbs/cli.ipynb #86b46339
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")
 def train_clips_command(
     clips: Annotated[
@@ -498,6 +537,7 @@ def train_clips_command(
     seed: Seed = 0,
     resume: Resume = False,
     score: Score = False,
+    device: Device = None,
     settings: Settings = None,
     root: Root = None,
     encoding: Encoding = None,
@@ -518,14 +558,16 @@ def train_clips_command(
         _label_options(locals()),
         parse_settings(settings, backbone=backbone, crop=crop, epochs=epochs, seed=seed),
     )
-    train_recognizer(clips, out, preset, resume, root, options=options, segments=segments, from_run=from_run, **chosen)
+    train_recognizer(
+        clips, out, preset, resume, root, options=options, segments=segments, from_run=from_run, device=device, **chosen
+    )
     log.info(f"The run is in {out}. Use it with tcm classify.")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.held_out import score_recognizer
 
-        print(json.dumps(score_recognizer(out, clips, root, options, segments)))
+        print(json.dumps(score_recognizer(out, clips, root, options, segments, device=device)))
 
-# %% ../nbs/cli.ipynb #af290da8
+# %% ../nbs/cli.ipynb #7d3659bb
 @app.command("classify", epilog="Example: tcm classify clip-run clips/test --out named.csv --labels clips/")
 def classify_command(
     run: Run,
@@ -537,6 +579,7 @@ def classify_command(
     top: Annotated[int, Option(min=1, help="How many classes to write for each clip.")] = 5,
     root: Root = None,
     as_json: AsJson = False,
+    device: Device = None,
     overwrite: Overwrite = False,
     encoding: Encoding = None,
     fps: Fps = None,
@@ -553,7 +596,7 @@ def classify_command(
     from tcm.inference.recognizer import classify_files
 
     scores, failures = classify_files(
-        run, videos, out, labels, views, top, root, _label_options(locals()), overwrite, segments
+        run, videos, out, labels, views, top, root, _label_options(locals()), overwrite, segments, device=device
     )
     if as_json:
         print(json.dumps(scores))
@@ -573,9 +616,13 @@ def export_command(run: Run, out: Annotated[Path, Option(help="An .onnx file.")]
 
     export(run, out, overwrite)
 
-# %% ../nbs/cli.ipynb #f107dfc4
+# %% ../nbs/cli.ipynb #553edbf5
 def main(arguments: list[str] | None = None) -> None:
     "The `tcm` command."
+    # PyTorch loads many objects that never die. Searching them for cycles, as they load and at exit,
+    # takes a third of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -102,11 +102,13 @@ class DMTNet(nn.Module):
     def forward(self, clips: Tensor) -> Tensor:
         return self.head(self.features(clips))
 
-# %% ../nbs/09_dmtnet.ipynb #40f3b7ac
+# %% ../nbs/09_dmtnet.ipynb #14404570
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     "`(..., 3, height, width)` values from 0 to 255, on the scale that pretrained weights expect."
-    centre, scale = (255 * torch.tensor(values, device=pixels.device)[:, None, None] for values in (mean, std))
-    return (pixels - centre).div_(scale)
+    # In place, in one type, and along whole rows: each of these is many times quicker than its alternative.
+    rows = pixels.movedim(-3, -1).flatten(-2).to(torch.float32, copy=True)
+    centre, scale = (255 * torch.tensor(own, device=pixels.device).repeat(pixels.shape[-1]) for own in (mean, std))
+    return rows.sub_(centre).div_(scale).unflatten(-1, (-1, 3)).movedim(-1, -3)
 
 # %% ../nbs/09_dmtnet.ipynb #2ec923d1
 def create_network(**arguments: Any) -> Any:

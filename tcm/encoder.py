@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['step_pictures', 'SlidingDMT', 'Block', 'Encoder', 'encode_chunks', 'JoinedNet', 'ClipNet']
 
-# %% ../nbs/15_encoder.ipynb #e30590f1
+# %% ../nbs/15_encoder.ipynb #7ba59f5c
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,12 +18,13 @@ from torch.nn import functional
 from .dmt import DMT
 from .mcmnet import MCMNet, Output
 
-# %% ../nbs/15_encoder.ipynb #9e12adf8
-def step_pictures(frames: Tensor) -> Tensor:
+# %% ../nbs/15_encoder.ipynb #48cebfa3
+def step_pictures(frames: np.ndarray) -> np.ndarray:
     "`(steps, 3, height, width, 3)` bytes, before, at and after each step, to `(steps, height, width, 5)`."
-    red, green, blue = frames.unbind(-1)
-    change = ((red.short() + green + blue).diff(dim=1) + 1) // 3 + 128
-    return torch.cat([frames[:, 1], change.clamp(0, 255).byte().movedim(1, -1)], dim=-1)
+    red, green, blue = np.moveaxis(frames, -1, 0)
+    change = (np.diff(red.astype(np.int16) + green + blue, axis=1) + 1) // 3 + 128
+    before, after = change.clip(0, 255).astype(np.uint8).swapaxes(0, 1)
+    return np.stack([red[:, 1], green[:, 1], blue[:, 1], before, after], axis=-1)
 
 # %% ../nbs/15_encoder.ipynb #1219d854
 class SlidingDMT(DMT):

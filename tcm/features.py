@@ -96,13 +96,16 @@ class Scaler:
         # One wild value must not drown a window.
         return inputs.clip(-50, 50, out=inputs).astype(np.float32, copy=False)
 
-# %% ../nbs/00_features.ipynb #dc231ec7
+# %% ../nbs/00_features.ipynb #0af9b694
 def with_statistics(scaler: Scaler, samples: Sequence[np.ndarray]) -> Scaler:
     "A copy of `scaler` with the flags, means and standard deviations of the `(steps, channels)` samples."
     has_gaps = np.any([~np.isfinite(sample).all(axis=0) for sample in samples], axis=0)
     scaler = replace(scaler, flagged=np.flatnonzero(has_gaps).tolist())
-    inputs = np.ma.masked_invalid(np.concatenate([scaler.unscaled(sample) for sample in samples], dtype=float))
-    mean, std = inputs.mean(axis=0).filled(0), inputs.std(axis=0).filled(0)
+    inputs = np.concatenate([scaler.unscaled(sample) for sample in samples], dtype=float)
+    known = np.isfinite(inputs)
+    counts = known.sum(axis=0).clip(min=1)
+    mean = np.where(known, inputs, 0).sum(axis=0) / counts
+    std = np.sqrt(np.square(np.where(known, inputs - mean, 0)).sum(axis=0) / counts)
     return replace(scaler, mean=mean.tolist(), std=np.where(std > 1e-12 * np.abs(mean), std, 1).tolist())
 
 # %% ../nbs/00_features.ipynb #98f8b950

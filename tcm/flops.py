@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['count_flops', 'detector_gflops', 'recognizer_gflops', 'run_gflops']
 
-# %% ../nbs/17_flops.ipynb #257e1771
+# %% ../nbs/17_flops.ipynb #37255ff9
 import math
 import warnings
 from pathlib import Path
@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .core.files import read_config
+from .core.run import Run
 from .dmtnet import DMTNet, rebuild
 from .encoder import Encoder
 from .mcmnet import MCMNet
@@ -25,9 +25,9 @@ with warnings.catch_warnings():
     from fvcore.nn import FlopCountAnalysis
     from fvcore.nn.jit_handles import get_shape
 
-# %% ../nbs/17_flops.ipynb #07ab83a2
+# %% ../nbs/17_flops.ipynb #0ce6c4bd
 _CHEAP = "add add_ avg_pool2d clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
-_CHEAP += " sigmoid softmax sub sum unflatten div_ expand_as movedim mul_ numpy_T repeat sub_ unfold"
+_CHEAP += " sigmoid softmax sub sum unflatten div_ expand_as movedim mul_ numpy_T repeat rsub sub_ unfold"
 
 
 def _attention(inputs: list[Any], outputs: list[Any]) -> int:
@@ -64,7 +64,7 @@ def count_flops(model: nn.Module, *inputs: Tensor) -> pd.Series:
         raise NotImplementedError(f"These operators would be counted as zero: {sorted(unknown)}")
     return pd.Series(counts)
 
-# %% ../nbs/17_flops.ipynb #0dc002f2
+# %% ../nbs/17_flops.ipynb #76503655
 _PARTS = {
     "stems": ["high_stem", "low_stem"],
     "MRCA": ["high", "low"],
@@ -87,7 +87,7 @@ def recognizer_gflops(model: DMTNet, size: int) -> float:
 
 def run_gflops(run: str | Path) -> float:
     "For one window or one clip of a run of either kind."
-    config = read_config(Path(run), "detector", "recognizer")
+    config = Run(run).open("detector", "recognizer")
     if config["kind"] == "detector":
         total = detector_gflops(MCMNet(**config["model"]), config["window"])["total"]
         if "reader" in config:  # a learned encoder counts too, though a frozen extractor does not

@@ -29,7 +29,7 @@ class Output(NamedTuple):
     end: Tensor  # (batch, steps): the paper's p_e
     step_classes: Tensor  # (batch, classes, steps)
 
-# %% ../nbs/04_mcmnet.ipynb #b5f0e080
+# %% ../nbs/04_mcmnet.ipynb #318b0c36
 class MCMNet(nn.Module):
     "The multi-scale context modelling network."
 
@@ -37,10 +37,10 @@ class MCMNet(nn.Module):
         self,
         in_channels: int,
         n_classes: int,
-        width: int = 64,  # Of the streams, and of MRCA's first stage
-        fused_width: int = 64,  # Of IE, and of the terms of Eq. 6
+        width: int = 48,  # Of the streams, and of MRCA's first stage
+        fused_width: int = 48,  # Of IE, and of the terms of Eq. 6
         depth: int = 1,  # Global and Local pairs in each stage
-        heads: int = 4,  # Of attention
+        heads: int = 1,  # Of attention
         expansion: int = 2,  # Widening inside a Local block
         high_factor: float = 2.0,  # Attenuation of the high stream (Table 7)
         low_factor: float = 1.5,  # Attenuation of the low stream (Table 7)
@@ -50,19 +50,20 @@ class MCMNet(nn.Module):
         use_aggregation: bool = True,  # MRCA's Aggregation (Tables 3 and 4)
         use_expansion: bool = True,  # IE's Expansion blocks (Tables 5 and 6)
         use_fixation: bool = True,  # IE's Fixation blocks (Tables 5 and 6)
-        ie_pairs: int = 4,  # Pairs of those blocks (Table 8)
+        ie_pairs: int = 2,  # Pairs of those blocks (Table 8)
         longest_anchor: int | None = 128,  # In steps; None for no limit
         anchor_density: int | None = 4,  # Lengths in each doubling; None for every anchor
-        context: float = 0.5,  # Anchor lengths seen on each side of an anchor
+        context: float = 1.0,  # Anchor lengths seen on each side of an anchor
         bins: int = 8,  # Into which an anchor is pooled
-        head_widths: tuple[int, int] = (128, 64),  # Of the anchor head's two hidden layers
+        head_widths: tuple[int, int] = (96, 48),  # Of the anchor head's two hidden layers
+        growth: float = 1.0,  # Of MRCA's width, from one stage to the next
     ):
         super().__init__()
         if width % heads:
             raise ValueError(f"A width of {width} cannot be shared by {heads} heads.")
         if not use_reduction:
             high_factor = low_factor = 1
-        shared = (depth, heads, expansion, use_global, use_local, use_aggregation)
+        shared = (depth, heads, expansion, use_global, use_local, use_aggregation, growth)
         self.in_channels, self.longest_anchor, self.anchor_density = in_channels, longest_anchor, anchor_density
         self.high_stem, self.low_stem = StepConv(in_channels, width), StepConv(in_channels, width, stride=2)
         self.high = MRCA(width, fused_width, high_factor, 1, *shared)
@@ -103,15 +104,17 @@ class MCMNet(nn.Module):
         mask = torch.ones_like(features[:, 0], dtype=torch.bool) if mask is None else mask.bool()
         return self.head(self.trunk(features, mask), mask)
 
-# %% ../nbs/04_mcmnet.ipynb #d51ee1ed
+# %% ../nbs/04_mcmnet.ipynb #f33e95a1
 PAPER_SIZE: dict[str, Any] = {
     "width": 256,
     "fused_width": 768,
+    "growth": 1.5,
     "depth": 3,
     "heads": 8,
     "expansion": 8,
     "ie_pairs": 7,
     "anchor_density": None,
+    "context": 0.5,
     "bins": 32,
     "head_widths": (512, 128),
 }

@@ -62,7 +62,7 @@ def pooling_matrix(anchors: Tensor, n_steps: int, bins: int, context: float) -> 
     shape = (len(anchors), n_steps * bins)
     return torch.sparse_coo_tensor(index, weight[used].float(), shape, check_invariants=False).coalesce()
 
-# %% ../nbs/03_norm_location.ipynb #bc9769d9
+# %% ../nbs/03_norm_location.ipynb #352966a3
 class Bags(NamedTuple):
     "A sparse matrix in the form that `embedding_bag` takes."
 
@@ -71,11 +71,12 @@ class Bags(NamedTuple):
     weights: Tensor
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Bags":
+    def of(cls, matrix: Tensor, device: torch.device) -> "Bags":
         matrix = matrix.coalesce()
         # Copies, because ONNX cannot export views of a sparse tensor.
         (rows, columns), weights = matrix.indices().clone(), matrix.values().clone()
-        return cls(columns, torch.searchsorted(rows, torch.arange(len(matrix), device=rows.device)), weights)
+        offsets = torch.searchsorted(rows, torch.arange(len(matrix)))
+        return cls(columns.to(device), offsets.to(device), weights.to(device))
 
     def times(self, tables: Tensor) -> Tensor:
         "The matrix times each of a batch of tables. One table at a time stays in the processor's cache."
@@ -97,15 +98,15 @@ class _SparseProduct(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return context.transposed.times(gradient), None
 
-# %% ../nbs/03_norm_location.ipynb #204fef9f
+# %% ../nbs/03_norm_location.ipynb #ccdb207a
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)  # what detection caches, training must be able to use
 def _plan(
     n_steps: int, longest: int | None, density: int | None, bins: int, context: float, device: torch.device
 ) -> tuple[Tensor, list[Bags]]:
     anchors = anchor_grid(n_steps, longest, density)
-    matrix = pooling_matrix(anchors, n_steps, bins, context).to(device)
-    return anchors.to(device), [Bags.of(matrix), Bags.of(matrix.t())]
+    matrix = pooling_matrix(anchors, n_steps, bins, context)
+    return anchors.to(device), [Bags.of(matrix, device), Bags.of(matrix.t(), device)]
 
 
 class AnchorLayer(nn.Module):

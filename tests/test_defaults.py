@@ -111,7 +111,7 @@ def test_the_probe_reads_nothing_from_wide_noise(random, n_videos, smooth):
     assert abs(skill.mean()) < 0.1
 
 
-@pytest.mark.parametrize(("strength", "dropout"), [(0, 0.5), (0.5, 0.9)])
+@pytest.mark.parametrize(("strength", "dropout"), [(0, 0.4), (0.5, 0.9)])
 def test_heavy_dropout_needs_clear_actions(random, strength, dropout):
     chosen = detector_defaults(*gaussian(random, 4, 1024, strength), {})
     assert (chosen["dropout"], chosen["epochs"] * chosen["updates_per_epoch"]) == (dropout, 400)
@@ -140,7 +140,7 @@ class Huge(Mapping):
 
 def test_a_set_larger_than_memory_is_sampled():
     segments = pd.DataFrame({"video": ["0"], "label": "a", "start": 0, "end": 9})
-    assert detector_defaults(Huge(), segments, {})["epochs"] == 10
+    assert detector_defaults(Huge(), segments, {})["epochs"] == 12
     assert fit_scaler(Huge(), {"motion": False}).mean == [1] * 50
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import h5py
@@ -10,6 +11,7 @@ import pytest
 from helpers import encode, numbered
 
 from tcm.core.errors import LIMITS, InputError
+from tcm.inference.detector import Detector
 from tcm.io.labels.read import read_labels
 from tcm.io.video import measure
 
@@ -56,6 +58,29 @@ def test_refusals_under_a_memory_cap(tmp_path):
     assert "10,001 classes" in check(tmp_path / "classes.csv") and "bytes in a table" in check(tmp_path / "huge.csv")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.parametrize("case", ["poses", "frames", "folds"])
+def test_training_refuses_under_a_memory_cap(tmp_path, generated, case):
+    (inputs := tmp_path / "inputs").mkdir()
+    (labels := tmp_path / "labels.csv").write_text("video,label,start,end,split\na,x,0,1,train\n")
+    if case == "poses":
+        with h5py.File(inputs / "a.analysis.h5", "w") as file:
+            file.create_dataset("tracks", (2, 2, 20, 10**7), "f8", chunks=(2, 2, 20, 64))
+            file["node_names"], file["track_names"] = [f"point{n}" for n in range(20)], ["first", "second"]
+        options, refusal = ["--rate", "30"], "values in a pose file"
+    elif case == "frames":
+        encode(inputs / "a.mp4", [np.zeros((32, 32, 3), np.uint8)] * 2500, times=range(2500))
+        options, refusal = ["--encoder", "learn", "--rate", "1000", "--trust-times"], "overfill the cache"
+    else:
+        inputs, labels = generated / "features", generated / "labels.csv"
+        options, refusal = ["--rate", "5", "--folds", "1000000"], "--folds must be from 2 to 50"
+    code = "import tcm.train.detector" + CAPPED.replace("2**30", "2**31")  # PyTorch and fastai take one of the two
+    arguments = [sys.executable, "-c", code, "train", inputs, labels, "--out", tmp_path / "run", *options]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and refusal in done.stderr and "Traceback" not in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
 def test_rows_and_duration(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="seconds of video"):
         measure(encode(tmp_path / "a.mkv", map(numbered, range(2)), "mjpeg", [0, 2e6], pixels="yuvj420p"))
@@ -65,22 +90,14 @@ def test_rows_and_duration(tmp_path, monkeypatch):
         read_labels(tmp_path / "labels.csv").settle()
 
 
-# The kernel's own high-water mark counts torch's memory, which Python's tracing does not see.
-MEASURED = """
-import pathlib, re, sys
-import numpy as np
-from tcm.inference.detector import Detector
-detector, values = Detector.load(sys.argv[1]), np.tile(np.load(sys.argv[2]), (600, 1))
-for part in (values[: len(values) // 10], values):
-    found = detector.detect(part)
-    print(len(found), 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak of resident memory")
 def test_ten_hours_need_no_more_working_memory_than_one(run, generated):
-    command = [sys.executable, "-c", MEASURED, run, generated / "features/test00.npy"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    found_in_one, peak_for_one, found_in_ten, peak_for_ten = map(int, printed.split())
-    assert peak_for_ten - peak_for_one < 20e6  # keeping every stretch's scores would take about 90 MB
-    assert found_in_ten == pytest.approx(10 * found_in_one, rel=0.02)
+    # Scores are NumPy's arrays, which are traced exactly. Resident memory would vary with the allocator.
+    detector, values = Detector.load(run), np.tile(np.load(generated / "features/test00.npy"), (600, 1))
+    found, peaks = [], []
+    for part in (values[: len(values) // 10], values):
+        tracemalloc.start()
+        found.append(len(detector.detect(part)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 10e6, peaks  # keeping every stretch's scores would take about 90 MB
+    assert found[1] == pytest.approx(10 * found[0], rel=0.02)

@@ -53,7 +53,8 @@ def test_detector(two, tcm, generated, tmp_path):
     assert last["val_map"] == pytest.approx(recount["map"], abs=1e-6) and recount["map"] > 20
 
 
-def test_recognizer(two, tcm, clips, tmp_path):
+def test_recognizer(two, tcm, clips, tmp_path, monkeypatch):
+    monkeypatch.setenv("TCM_FLOAT32", "1")  # so brief a run has close scores, which rounding would reorder
     run = tmp_path / "run"
     last = check_one_model_one_writer(
         *two("train-clips", clips, "--out", run, "--backbone", "tiny", "--epochs", 3), run

@@ -188,6 +188,7 @@ def test_gpus_without_nccl_use_gloo(monkeypatch, has_nccl, expected):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices.distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(devices.distributed, "init_process_group", lambda backend, **_: chosen.append(backend))
     monkeypatch.setattr(devices.atexit, "register", lambda function: None)

@@ -60,7 +60,9 @@ def test_imports_point_one_way():
             elif top == "fastai":
                 assert parts[0] == "train", path
             elif parts[0] in MODELS and top not in sys.stdlib_module_names:
-                assert top == "torch" or (top, parts[0]) == ("timm", "dmtnet"), f"{path} imports {name}"
+                assert top == "torch" or (top, parts[0]) in [("timm", "dmtnet"), ("numpy", "encoder")], (
+                    f"{path} imports {name}"
+                )
 
 
 def test_help_imports_no_torch():

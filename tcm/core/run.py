@@ -50,11 +50,13 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #8ea049f7
+# %% ../../nbs/core/run.ipynb #13508b5a
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
-    "Format version 1 had three settings that are gone. Its `gain` lives on in the scaler that it stored."
+    "Version 1 had three settings that are gone. Its `gain` lives on in its scaler. Its MRCA always widened."
     for part in config.keys() & {"decoding", "settings"}:
         config[part] = {key: config[part][key] for key in config[part] if key not in ("bouts", "gain", "use_snapping")}
+    if config["kind"] == "detector" and config["format_version"] == 1:
+        config["model"] = {"growth": 1.5} | config["model"]
     return config
 
 

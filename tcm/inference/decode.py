@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLOOR', 'Candidates', 'candidates', 'Decoding', 'rank', 'soft_nms', 'pick', 'decode']
 
-# %% ../../nbs/07_decoding.ipynb #1a11f675
+# %% ../../nbs/07_decoding.ipynb #67d72f33
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from pydantic import NonNegativeInt
 
 from ..core.settings import Part, setting
 from ..mcmnet import Output
-from ..metrics.segments import temporal_iou
 
 # %% ../../nbs/07_decoding.ipynb #74049a64
 class Candidates(NamedTuple):
@@ -75,34 +74,38 @@ def rank(found: Candidates, decoding: Decoding, class_free: bool = False) -> np.
     totals = np.pad(found.step_classes.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
     return paper * (totals[ends] - totals[starts]) / (ends - starts)[:, None]
 
-# %% ../../nbs/07_decoding.ipynb #15
+# %% ../../nbs/07_decoding.ipynb #059189ec
 def soft_nms(
     segments: np.ndarray, scores: np.ndarray, sigma: float, most: int, floor: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     "The rows of up to `most` picks, best first, and their lowered scores, all above `floor`."
     rows = np.flatnonzero(scores > floor)
-    segments, scores, picks, kept = np.asfortranarray(segments[rows]), scores[rows].astype(float), [], list[float]()
+    rows = rows[segments[rows, 0].argsort(kind="stable")]
+    (starts, ends), scores, picks, kept = segments[rows].T.copy(), scores[rows].astype(float), [], list[float]()
+    lengths, reach = (ends - starts).clip(min=1e-12), np.maximum.accumulate(ends)
     while len(kept) < min(most, len(rows)) and scores[best := scores.argmax()] > floor:
         picks.append(best)
         kept.append(scores[best])
-        scores *= np.exp(-(temporal_iou(segments[best], segments) ** 2) / sigma)
+        near = slice(reach.searchsorted(starts[best]), starts.searchsorted(ends[best]))  # no other can overlap it
+        shared = np.maximum(np.minimum(ends[near], ends[best]) - np.maximum(starts[near], starts[best]), 0)
+        scores[near] *= np.exp(np.square(shared / (lengths[near] + lengths[best] - shared)) / -sigma)
         scores[best] = -1
     return rows[picks], np.array(kept)
 
-# %% ../../nbs/07_decoding.ipynb #7a607d11
+# %% ../../nbs/07_decoding.ipynb #9029a52e
 FLOOR = 0.003  # Lower scores add nothing to mAP
 
 
 def pick(found: Candidates, decoding: Decoding, floor: float = FLOOR, class_free: bool = False) -> pd.DataFrame:
     "The `label` (a class's number), `start`, `end` and `score` of each pick, and the `centre` of its anchor."
-    lengths, parts = np.diff(found.anchors, axis=1), []
+    lengths, ranked = np.diff(found.anchors, axis=1), rank(found, decoding, class_free)
     segments = found.anchors + found.shifts.clip(-0.45, 0.45) * lengths * decoding.use_shifts
-    for label, scores in enumerate(rank(found, decoding, class_free).T):
-        rows, kept = soft_nms(segments, scores, decoding.sigma, max(100, len(found.start) // 3), floor)
-        centres = found.anchors[rows].mean(axis=1)
-        parts.append(np.column_stack([np.full(len(rows), label), segments[rows], kept, centres]))
-    table = pd.DataFrame(np.concatenate(parts), columns=["label", "start", "end", "score", "centre"])
-    return table.astype({"label": int})
+    most = max(100, len(found.start) // 3)
+    picks = [soft_nms(segments, scores, decoding.sigma, most, floor) for scores in ranked.T]
+    rows, scores = map(np.concatenate, zip(*picks))
+    labels, (starts, ends) = np.repeat(np.arange(len(picks)), [len(own) for own, _ in picks]), segments[rows].T
+    centres = found.anchors[rows].mean(axis=1)
+    return pd.DataFrame({"label": labels, "start": starts, "end": ends, "score": scores, "centre": centres})
 
 
 def decode(

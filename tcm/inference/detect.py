@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_class_scores', 'with_video_classes', 'result_id', 'detect_files']
 
-# %% ../../nbs/inference/detect.ipynb #45a880c1
+# %% ../../nbs/inference/detect.ipynb #2f6c1525
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.devices import Device, on_device
 from ..core.errors import InputError, counted, listing, log, progress, reading
 from ..core.files import Paths, unguard
 from ..core.outputs import claim, run_files
@@ -60,7 +61,8 @@ def result_id(name: str, config: Mapping[str, Any]) -> str:
         return name.removeprefix("v_")
     return ids.get(name, name)
 
-# %% ../../nbs/inference/detect.ipynb #4c7cba75
+# %% ../../nbs/inference/detect.ipynb #3c90f519
+@on_device
 def detect_files(
     run: str | Path,
     inputs: Paths,
@@ -72,6 +74,8 @@ def detect_files(
     class_scores: str | Path | None = None,  # Name those proposals from this file
     time_axis: int | None = None,
     overwrite: bool = False,
+    *,
+    device: Device = None,
 ) -> list[str]:
     "Write the detections of every input that can be read, and return a message for each that cannot."
     fixed_rate(rate)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Scanner', 'check_length', 'Reader', 'Detector', 'join']
 
-# %% ../../nbs/inference/detector.ipynb #c3aa87b7
+# %% ../../nbs/inference/detector.ipynb #ca6eb88d
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..core.devices import best_device
+from ..core.devices import Device, best_device, on_device
 from ..core.errors import LIMITS, InputError, reading
 from ..core.run import Run
 from ..encoder import Encoder, JoinedNet
@@ -95,7 +95,7 @@ def check_length(name: object, seconds: float, framing: Framing) -> None:
             f"and the limit is {LIMITS['model steps']:,}. Check the rate and the step, or cut it into parts."
         )
 
-# %% ../../nbs/inference/detector.ipynb #946ac5d7
+# %% ../../nbs/inference/detector.ipynb #e2cf3e98
 Input: TypeAlias = Inputs | np.ndarray | torch.Tensor | pd.DataFrame | Features
 
 
@@ -130,7 +130,7 @@ class Reader(Scanner):
                 raise InputError(f"{source} is a video, but this run has no extractor. Give features like its own.")
             from tcm.inference.extractor import Extractor  # timm is slow to import, and features do not need it
 
-            self.extractor = Extractor.load(self.run / "extractor")
+            self.extractor = Extractor.load(self.run / "extractor", device=next(self.model.parameters()).device)
         return self.extractor
 
     def _check_origin(self, source: Source, identity: str | None) -> None:
@@ -144,12 +144,15 @@ class Reader(Scanner):
         named = {"video": given} if isinstance(given, np.ndarray | torch.Tensor | pd.DataFrame | Features) else given
         return ((name, self.features(source, rate)) for name, source in find_inputs(named).items())
 
-# %% ../../nbs/inference/detector.ipynb #ab248c31
+# %% ../../nbs/inference/detector.ipynb #0fa46f98
 class Detector(Reader):
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
 
     @classmethod
-    def load(cls, run: str | Path, extractor: Any = None, model: type[MCMNet] | None = None) -> "Detector":
+    @on_device
+    def load(
+        cls, run: str | Path, extractor: Any = None, model: type[MCMNet] | None = None, *, device: Device = None
+    ) -> "Detector":
         "Open a run. Pass the `model` class, or for videos the `extractor`, if the run was trained with your own."
         config = Run(run).open("detector")
         if model is None and (name := config.get("model_class", "MCMNet")) != "MCMNet":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #4b1e0942
+# %% ../../nbs/inference/evaluate.ipynb #727ca121
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log
 from ..core.files import find_files, is_stored, read_config
 from .results import OUT_OF_FOLD, Results, out_of_fold
@@ -144,7 +145,7 @@ def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
     return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched)
 
-# %% ../../nbs/inference/evaluate.ipynb #c8d1ea6a
+# %% ../../nbs/inference/evaluate.ipynb #442b8b76
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -153,6 +154,7 @@ _PROTOCOLS = {
 _PROTOCOLS["inputs"] = _PROTOCOLS["detections"] + _PROTOCOLS["frames"]
 
 
+@on_device
 def evaluate(
     truth: str | Path | pd.DataFrame,  # A run folder, or labels in any format
     results: Any,  # A run's inputs, detections, per-frame scores, or other labels
@@ -162,6 +164,8 @@ def evaluate(
     preset: str | None = None,
     options: LabelOptions | None = None,
     against: str | None = None,  # The rater in `results` against whom the `rater` of `options`, in `truth`, is scored
+    *,
+    device: Device = None,
     **reading: Any,  # `rate` and `time_axis` for inputs, and the run's `model` if it is a subclass
 ) -> dict[str, Any]:
     "What `tcm evaluate` prints."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract']
 
-# %% ../../nbs/inference/extract.ipynb #284fd02a
+# %% ../../nbs/inference/extract.ipynb #5336a21b
 import os
 import shutil
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.devices import once, shared_map
+from ..core.devices import Device, on_device, once, shared_map
 from ..core.errors import InputError, listing, progress
 from tcm.core.files import (
     FORMAT_VERSION,
@@ -106,7 +106,8 @@ def take_over(earlier: Path, out: Path, files: list[Path], extractor: Any) -> No
                 shutil.copyfile(source, partial)
             write_output(target.with_suffix(".json"), json_text(saved | {"video": relative_path(file, out)}))
 
-# %% ../../nbs/inference/extract.ipynb #c94319f6
+# %% ../../nbs/inference/extract.ipynb #cb9df5ff
+@on_device
 def extract(
     videos: Paths,
     out: str | Path,
@@ -114,6 +115,8 @@ def extract(
     rate: float | None = None,
     overwrite: bool = False,  # Extract every video again, whatever is there
     crop: Any = None,  # X, Y, W and H, in pixels of the upright picture
+    *,
+    device: Device = None,
 ) -> list[str]:
     "Extract every video that can be read, and return a message for each that cannot."
     from tcm.inference.extractor import Extractor  # timm is slow to import, and features do not need it

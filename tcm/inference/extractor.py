@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'motion_features', 'Extraction', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #30bbfe91
+# %% ../../nbs/inference/extractor.ipynb #9710c052
 import hashlib
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..core.devices import autocast, best_device
+from ..core.devices import Device, autocast, best_device, on_device
 from ..core.errors import InputError, reading
 from ..core.files import read_config, write_config
 from ..core.run import Run, digest, save_tensors
@@ -34,15 +34,15 @@ from .video_models import VideoModel, is_video_model
 from ..io.region import Region
 from ..io.video import EXTRACTION_RATE, Sampler
 
-# %% ../../nbs/inference/extractor.ipynb #8
+# %% ../../nbs/inference/extractor.ipynb #38310db1
 def motion_features(clips: Tensor) -> Tensor:
     "`(steps, frames, 3, height, width)` to `(steps, 100)`. The first five are change, right, down, left and up."
-    grey, parts = clips.mean(dim=2), []
+    grey, parts = clips.movedim(2, -1) @ clips.new_full((3,), 1 / 3), []
     for size in (72, 18):
         small = functional.adaptive_avg_pool2d(grey, size)
         change = small.diff(dim=1)
         across, down = (-change * slope for slope in torch.gradient(small[:, 1:] + small[:, :-1], dim=(3, 2)))
-        maps = torch.stack([change.square(), across, down, -across, -down], dim=1).relu().mean(dim=2)
+        maps = torch.stack([part.relu().mean(dim=1) for part in (change.square(), across, down, -across, -down)], dim=1)
         parts += [functional.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 3)]
     return torch.cat(parts, dim=1) ** 0.25  # energies span many orders of magnitude
 
@@ -118,7 +118,7 @@ def _rebuilt(settings: Extraction) -> nn.Module:
         return rebuild(settings.arguments)
     return (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
 
-# %% ../../nbs/inference/extractor.ipynb #fe960f14
+# %% ../../nbs/inference/extractor.ipynb #e536d823
 class Extractor:
     "Call it on a video file to get `Features`."
 
@@ -133,6 +133,7 @@ class Extractor:
             self.fast = fuse(self.fast.to(memory_format=torch.channels_last), self.device)
 
     @classmethod
+    @on_device
     def create(
         cls,
         backbone: str
@@ -143,6 +144,8 @@ class Extractor:
         size: int | None = None,  # Of the square frames
         n_frames: int = 1,  # Above 1, your module takes `(batch, n_frames, 3, size, size)` instead of pictures
         region: Region | None = None,  # By default the whole picture, or a DMTNet run's own region
+        *,
+        device: Device = None,
     ) -> "Extractor":
         if rate is not None and not 0 < rate <= 1000:
             raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
@@ -176,7 +179,8 @@ class Extractor:
         )
 
     @classmethod
-    def load(cls, folder: Path) -> "Extractor":
+    @on_device
+    def load(cls, folder: Path, *, device: Device = None) -> "Extractor":
         with reading(folder, "an extractor"):
             settings = Extraction(**read_config(folder, "extractor")["settings"])
             if settings.source == "module":

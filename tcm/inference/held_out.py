@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['already_seen', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #cce082ca
+# %% ../../nbs/inference/held_out.ipynb #31f49fe3
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log, progress
 from ..core.files import Paths
 from ..core.run import Run
@@ -81,7 +82,7 @@ def scan_held_out(
         labels.settle(), videos, join(found), join(bouts), within(marked_spans(labels.table), durations), scores
     )
 
-# %% ../../nbs/inference/held_out.ipynb #c6a87422
+# %% ../../nbs/inference/held_out.ipynb #fafde563
 def classify_held_out(
     run: str | Path,
     clips: Paths,
@@ -106,12 +107,15 @@ def classify_held_out(
     return rows, pd.DataFrame([recognizer.score(clip) for clip in shown], rows.index)
 
 
+@on_device
 def score_recognizer(
     run: str | Path,
     clips: Paths,
     videos: str | Path | None = None,
     options: LabelOptions | None = None,
     segments: Any = None,
+    *,
+    device: Device = None,
 ) -> dict[str, Any]:
     "Top-1, top-5 and mean class accuracy."
     rows, scores = classify_held_out(run, clips, videos, options, segments)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #8428411d
+# %% ../../nbs/inference/recognizer.ipynb #d0da22cf
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import autocast, best_device
+from ..core.devices import Device, autocast, best_device, on_device
 from ..core.errors import InputError, counted, listing, log, progress, reading
 from ..core.files import Paths, as_paths, checksum, table_text
 from ..core.outputs import claim, run_files, write_output
@@ -58,7 +58,7 @@ def best_first(scores: pd.DataFrame, top: int | None = None) -> pd.DataFrame:
     rows = [(video, *item) for video, row in scores.iterrows() for item in row.nlargest(top or len(row)).items()]
     return pd.DataFrame(rows, columns=["video", "label", "score"])
 
-# %% ../../nbs/inference/recognizer.ipynb #2026991c
+# %% ../../nbs/inference/recognizer.ipynb #e34eaa45
 @dataclass
 class Recognizer:
     "`Recognizer.load(run).classify(video)` gives a table of `video, label, score`."
@@ -73,7 +73,8 @@ class Recognizer:
         return fuse(self.model, next(self.model.parameters()).device)
 
     @classmethod
-    def load(cls, run: str | Path) -> "Recognizer":
+    @on_device
+    def load(cls, run: str | Path, *, device: Device = None) -> "Recognizer":
         config = Run(run).open("recognizer")
         with reading(run, "a run (its config.json is damaged)"):
             model = rebuild(config["model"])
@@ -118,7 +119,8 @@ def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[s
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #03710374
+# %% ../../nbs/inference/recognizer.ipynb #660c0abe
+@on_device
 def classify_files(
     run: str | Path,
     videos: Paths,
@@ -130,6 +132,8 @@ def classify_files(
     options: LabelOptions | None = None,  # For a list file
     overwrite: bool = False,
     segments: str | Path | None = None,  # Labels with times. Their segments of the `videos` are the clips
+    *,
+    device: Device = None,
 ) -> tuple[dict[str, Any], list[str]]:
     "Write the best classes of every clip that can be read. Returns the accuracies, and a message for each failure."
     if Path(out).suffix.lower() != ".csv" or top < 1:

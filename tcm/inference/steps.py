@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/inference/steps.ipynb #4cffe052
+# %% ../../nbs/inference/steps.ipynb #ca9c3e5a
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from av.video.reformatter import VideoReformatter
 
 from ..encoder import step_pictures
@@ -51,7 +50,7 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
     return per_step, [first + gap * n for n in range(n_frames)]
 
-# %% ../../nbs/inference/steps.ipynb #c738b1de
+# %% ../../nbs/inference/steps.ipynb #49a95273
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
@@ -75,4 +74,4 @@ class StepReader:
         convert = lru_cache(3)(lambda frame: frame.pixels(self.size, scaler, self.region))  # steps may share frames
         clips = step_clips(sampler.frames(), self.per_step, [self.per_step // 2 + tap for tap in (-1, 0, 1)])
         while shown := [[convert(frame) for frame in clip] for clip in islice(clips, 128)]:
-            yield step_pictures(torch.from_numpy(np.array(shown))).numpy()
+            yield step_pictures(np.array(shown))

@@ -208,7 +208,7 @@ class Selection:
     classes: Collection[str] = ()  # A 0/1 column with one of these names is not
     version_1: bool = False
 
-# %% ../../nbs/io/feature_tables.ipynb #9ef94a04
+# %% ../../nbs/io/feature_tables.ipynb #6292427a
 def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str]], selection: Selection) -> Stored:
     "The features in numbered columns with these `headers`, on their own clock if they have one."
     titles, classes = (
@@ -238,7 +238,8 @@ def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str
     )
     for row, column in np.argwhere((numbers.isna() & cells.notna()).to_numpy())[:1]:
         raise InputError(f"{path} row {cells.index[row]}: '{cells.iat[row, column]}' is not a number.")
-    stored = Stored(numbers.to_numpy(float), [titles[column] for column in cells] if any(titles) else [])
+    precision = np.float32 if (numbers.dtypes == np.float32).all() else float
+    stored = Stored(numbers.to_numpy(precision), [titles[column] for column in cells] if any(titles) else [])
     if answers:
         stored.answers = [titles[column] for column in answers]
         stored.notes.append(f"{listing(stored.answers)} would give the answer away, and is not used as a feature.")

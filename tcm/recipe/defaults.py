@@ -55,10 +55,10 @@ def class_weights(segments: pd.DataFrame, brief: Mapping[str, float]) -> list[fl
     average = float((segments["end"] - segments["start"]).mean())
     return [round(min(100.0, average / brief.get(label, average)), 1) for label in sorted(segments["label"].unique())]
 
-# %% ../../nbs/recipe/defaults.ipynb #8c1d0f0c
+# %% ../../nbs/recipe/defaults.ipynb #55c447d1
 def time_step(lengths: pd.Series, brief: Mapping[str, float], finest: float) -> float:
     "Seconds in a model step, from the `lengths` of the actions and the features' own step."
-    step = min([lengths.median() / 9, *(length / 2 for length in brief.values())])
+    step = min([lengths.median() / 9, lengths.quantile(0.25) / 5, *(length / 2 for length in brief.values())])
     return max(finest, float(f"{step:.2g}"))
 
 # %% ../../nbs/recipe/defaults.ipynb #569a26ee
@@ -72,7 +72,7 @@ def longest_anchor(action_steps: pd.Series, window: int) -> int:
     "Half as long again as the longest action, as far as the window allows."
     return int(min(0.75 * window, max(8, 1.5 * action_steps.max())))
 
-# %% ../../nbs/recipe/defaults.ipynb #2ffb25ed
+# %% ../../nbs/recipe/defaults.ipynb #972cbc07
 def is_wide(channels: int, n_actions: int) -> bool:
     "Whether there are channels enough to tell every action from every other."
     return channels > max(128, n_actions)
@@ -83,32 +83,29 @@ def is_clear(stretches: Stretches, segments: pd.DataFrame, step: float) -> bool:
     return bool(probe_skill(*labelled_steps(stretches, segments, step)).mean() >= CLEAR)
 
 
-def channel_dropout(stretches: Stretches, segments: pd.DataFrame, step: float) -> float:
+def channel_dropout(channels: int, wide: bool, clear: bool) -> float:
     "The fraction of the channels to drop from a training window."
-    channels = stretches[0][1].values.shape[1]
-    if is_wide(channels, len(segments)) and is_clear(stretches, segments, step):
-        return round(min(0.9, 1 - 64 / channels), 2)
-    return 0.5
+    return round(min(0.9, 1 - 64 / channels), 2) if wide and clear else 0.4
 
-# %% ../../nbs/recipe/defaults.ipynb #5c4443a9
-def augmentation(motion: bool, dropout: float) -> dict[str, float]:
-    "For poses if `motion`, and otherwise for features that get this `dropout`."
+# %% ../../nbs/recipe/defaults.ipynb #e4a8cdfe
+def augmentation(motion: bool, wide: bool, clear: bool) -> dict[str, float]:
+    "For poses if `motion`, and otherwise for features."
     if motion:
-        return {"dropout": 0.6, "mixing": 0.35, "balance": 0.5}
-    return {"dropout": dropout, "mixing": 0.75, "balance": 0.0}
+        return {"mixing": 0.1, "bias": 0.4, "balance": 0.25}
+    return {"mixing": 0.5 if wide else 0.9 if clear else 0.75, "offset": 0.4}
 
-# %% ../../nbs/recipe/defaults.ipynb #da81b994
+# %% ../../nbs/recipe/defaults.ipynb #dbeff421
 def training_length(one_pass: int, wide: bool) -> tuple[int, int]:
     "Epochs, and updates in each, when it takes `one_pass` updates to see the data once."
-    updates = max(400 if wide else 900, min(25 * one_pass, 1500), 10 * one_pass)
+    updates = max(400 if wide else 600, 12 * one_pass)
     per_epoch = max(50, one_pass)
     return math.ceil(updates / per_epoch), per_epoch
 
 
-def optimiser(given: str | None, clear: bool) -> dict[str, Any]:
-    "The one that is `given` or that suits, with its learning rate."
-    kind = given or ("muon" if clear else "adamw")
-    return {"optimizer": kind, "learning_rate": 0.01 if kind == "muon" else 0.004}
+def optimiser(kind: str) -> dict[str, Any]:
+    "With the learning rate and the weight decay that suit it."
+    rate, decay = (0.01, 0.3) if kind == "muon" else (0.004, 0.05)
+    return {"optimizer": kind, "learning_rate": rate, "weight_decay": decay}
 
 # %% ../../nbs/recipe/defaults.ipynb #4b9d18e5
 def touching_classes(segments: pd.DataFrame, step: float) -> list[int]:
@@ -117,7 +114,7 @@ def touching_classes(segments: pd.DataFrame, step: float) -> list[int]:
     pauses = ordered["start"] - ordered.groupby(["video", "label"])["end"].shift()
     return np.flatnonzero((pauses < 2 * step).groupby(ordered["label"]).any()).tolist()
 
-# %% ../../nbs/recipe/defaults.ipynb #a67eced2
+# %% ../../nbs/recipe/defaults.ipynb #86be832c
 def _lengths_in_time(features: Mapping[str, Features]) -> tuple[Sequence[float], float]:
     "Each video's duration, and the usual seconds in a feature step. Each video is opened once."
     durations, rates = zip(*((video.duration, video.clock.rate) for video in features.values()))
@@ -135,18 +132,20 @@ def detector_defaults(
     batch_size = given.get("batch_size", int(np.clip(1024 // window, 4, 16)))
     windows = sum(1 if given.get("resize") else max(1, duration / step / window) for duration in durations)
     motion = given.get("motion", bool(body))
-    wide = not motion and is_wide(stretches[0][1].values.shape[1], len(segments))
+    channels = stretches[0][1].values.shape[1]
+    wide = not motion and is_wide(channels, len(segments))
     epochs, updates_per_epoch = training_length(math.ceil(windows / batch_size), wide)
-    clear = not wide and given.get("size") != "paper" and is_clear(stretches, segments, step)
+    clear = not motion and is_clear(stretches, segments, step)
     chosen = {
         "step": step,
         "window": window,
         "longest_anchor": longest_anchor(lengths / step, window),
         "motion": motion,
-        **augmentation(motion, 0 if motion else channel_dropout(stretches, segments, step)),
+        **augmentation(motion, wide, clear),
+        "dropout": channel_dropout(channels, wide, clear),
         "exchange": body is not None and are_alike(body, stretches, segments, step),
         "batch_size": batch_size,
-        **optimiser(given.get("optimizer"), clear),
+        **optimiser(given.get("optimizer", "muon" if (clear or motion) and given.get("size") != "paper" else "adamw")),
         "epochs": epochs,
         "updates_per_epoch": updates_per_epoch,
         "class_weights": class_weights(segments, brief if given.get("weigh_brief", True) else {}),

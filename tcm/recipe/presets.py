@@ -8,12 +8,14 @@ __all__ = ['DETECTION_SETTINGS', 'RECOGNITION_SETTINGS']
 # %% ../../nbs/recipe/presets.ipynb #bb2fef68
 from typing import Any
 
-# %% ../../nbs/recipe/presets.ipynb #0b96bdf7
+# %% ../../nbs/recipe/presets.ipynb #75fc6487
 _WITHOUT_ADDITIONS: dict[str, Any] = {
     "motion": False,
     "stretch": 0,
     "dropout": 0,
     "mixing": 0,
+    "offset": 0,
+    "bias": 0,
     "balance": 0,
     "weigh_brief": False,
     "optimizer": "adamw",

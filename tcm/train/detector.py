@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Windows', 'Recipe', 'DetectorSettings', 'detector_learner', 'train_detector']
 
-# %% ../../nbs/12_train_detector.ipynb #d82b7bb4
+# %% ../../nbs/12_train_detector.ipynb #41fcc008
 import math
 from dataclasses import asdict
 from functools import partial
@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from pydantic import PositiveFloat, create_model
 
-from ..core.devices import once, process
+from ..core.devices import Device, on_device, once, process
 from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log, reading
 from ..core.run import Run
 from ..core.settings import Part, Settings, between, model_part, setting
@@ -71,11 +71,12 @@ class Recipe(Part):
     weigh_brief: bool = setting(True, "Give classes of brief actions more weight in the loss")
     class_weights: tuple[PositiveFloat, ...] = setting(..., "Each class's weight in the loss, in sorted order")
 
-# %% ../../nbs/12_train_detector.ipynb #78c6888c
+# %% ../../nbs/12_train_detector.ipynb #3aa3b8a7
 _RANGES = dict.fromkeys(["width", "fused_width"], between(4, 4096)) | {"depth": between(0, 64), "bins": between(1, 256)}
 _RANGES |= dict.fromkeys(["longest_anchor", "anchor_density"], between(1, 4096) | None)
 _RANGES |= dict.fromkeys(["heads", "expansion"], between(1, 64)) | {"ie_pairs": between(0, 16)}
 _RANGES |= dict.fromkeys(["high_factor", "low_factor"], between(1, 64, float)) | {"context": between(0, 8, float)}
+_RANGES["growth"] = between(1, 4, float)
 _RANGES["head_widths"] = tuple[between(1, 4096), between(1, 4096)]  # type: ignore[misc, valid-type]
 
 
@@ -199,9 +200,9 @@ def _describe(dataset: Dataset, settings: Any) -> str:
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/12_train_detector.ipynb #fcd6a52c
-def _detect(detector: Detector, dataset: Dataset, videos: list[str]) -> pd.DataFrame:
-    return join({video: found for video, (found, _) in scan_pieces(detector, dataset, videos).items()})
+# %% ../../nbs/12_train_detector.ipynb #983657b1
+def _detect(detector: Detector, dataset: Dataset, videos: list[str], floor: float = 0) -> pd.DataFrame:
+    return join({video: found for video, (found, _) in scan_pieces(detector, dataset, videos, floor=floor).items()})
 
 
 def _val_map(detector: Detector, dataset: Dataset) -> float:
@@ -217,8 +218,9 @@ def _calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
             scores[detector.decoding] = _val_map(detector, dataset)
         detector.decoding = max(scores, key=scores.__getitem__)
     videos, truth = dataset.videos(split), dataset.labelled(split)
-    videos = videos[:: 1 + len(videos) // 100]
-    threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos))
+    n_steps = sum(map(dataset.inputs.durations().get, videos)) / (detector.framing.step or math.inf)
+    videos = videos[:: 1 + max(len(videos) // 100, int(n_steps / 20_000))]  # a sample is enough
+    threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos, floor=0.02))
     log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
     return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
 
@@ -297,7 +299,8 @@ def _train_fold(
     run.load_weights(detector.trained)
     return detector
 
-# %% ../../nbs/12_train_detector.ipynb #fe4b2bd3
+# %% ../../nbs/12_train_detector.ipynb #3f4ae173
+@on_device
 def detector_learner(
     inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
     labels: str | Path | pd.DataFrame | None = None,
@@ -313,6 +316,8 @@ def detector_learner(
     from_run: str | Path | None = None,  # An earlier run to start from
     folds: int | None = None,  # For `train_detector`: to cross-validate on, once the model is trained
     group: str | None = None,  # The labels' column that keeps videos in one fold
+    *,
+    device: Device = None,
     **settings: Any,  # Such as `crop`, `encoder` and `epochs`
 ) -> RunLearner:
     "A fastai `Learner` for MCMNet, with `save_run`."
@@ -346,7 +351,8 @@ def detector_learner(
     log.info(_describe(inputs, learn.settings))
     return learn
 
-# %% ../../nbs/12_train_detector.ipynb #b73da758
+# %% ../../nbs/12_train_detector.ipynb #e5c6aa02
+@on_device
 def train_detector(
     inputs: Inputs | Dataset,
     labels: str | Path | pd.DataFrame | None,
@@ -359,6 +365,8 @@ def train_detector(
     time_axis: int | None = None,
     seed: int = 0,
     model: type[MCMNet] = MCMNet,
+    *,
+    device: Device = None,
     **settings: Any,  # See the settings page. Also `cbs`, `validation`, `folds`, `group` and `from_run`
 ) -> Detector:
     "Train into the run folder `out`. The other arguments are those of `detector_learner`."

@@ -29,13 +29,17 @@ from .earlier import Earlier
 from .frame_cache import encoded
 from .saving import RunLearner
 
-# %% ../../nbs/train/folds.ipynb #be08227f
-def scan_pieces(detector: Detector, dataset: Dataset, names: list[str], frames: bool = False) -> dict[str, Any]:
+# %% ../../nbs/train/folds.ipynb #3d540c05
+def scan_pieces(
+    detector: Detector, dataset: Dataset, names: list[str], frames: bool = False, floor: float = 0
+) -> dict[str, Any]:
     "The long list of each piece of a prepared `dataset`, and with `frames` its per-frame scores."
 
     def scan(name: str) -> Any:
         features, learned = dataset.inputs[name], detector.extractor
-        return detector.scan(encoded(features, learned.encoder) if learned else features, frames=frames, prepared=True)
+        return detector.scan(
+            encoded(features, learned.encoder) if learned else features, floor, frames=frames, prepared=True
+        )
 
     return dict(zip(names, shared_map(scan, names)))
 

@@ -43,14 +43,16 @@ _RANGES = {"frame_size": between(32, 256), "encoder_widths": _WIDTHS}
 _RANGES |= {"gamma": between(0.01, 1, float), "n_kernels": between(1, 8)}
 EncoderSettings: Any = model_part(Encoder, DMT, ranges=_RANGES, without=("channels", "n_frames"))
 
-# %% ../../nbs/16_joined.ipynb #d12091a9
+# %% ../../nbs/16_joined.ipynb #d784c352
 def brighten(pictures: np.ndarray, factor: float) -> np.ndarray:
     "Scale the colours of `(..., 5)` bytes, and their changes, which count from 128."
     # zero + factor * (value - zero), in 64ths and along whole rows, which is several times quicker. 32 rounds it.
     scale = round(64 * factor)
     offset = np.tile(np.array([0, 0, 0, 128, 128], np.int16) * (64 - scale) + 32, pictures.shape[-2])
-    rows = pictures.reshape(-1, len(offset)) * np.int16(scale) + offset
-    return (rows // 64).clip(0, 255).astype(np.uint8).reshape(pictures.shape)
+    rows = pictures.reshape(-1, len(offset)) * np.int16(scale)
+    rows += offset
+    rows >>= 6
+    return rows.clip(0, 255, out=rows).astype(np.uint8).reshape(pictures.shape)
 
 # %% ../../nbs/16_joined.ipynb #bcbc6afe
 class FrameBatches(WindowBatches):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batches', 'Schedule', 'ScaledOptimizer', 'Autocast', 'Epochs', 'ScheduledLearner']
 
-# %% ../../nbs/10_loop.ipynb #a7115aaf
+# %% ../../nbs/10_loop.ipynb #7923347f
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,7 +24,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # fastai warns as it is first imported, so the trainers import it from here
     from fastai.callback.core import Callback, CancelValidException
     from fastai.callback.progress import ProgressCallback
-    from fastai.callback.schedule import ParamScheduler, SchedCos, SchedLin, combine_scheds
+    from fastai.callback.schedule import ParamScheduler
     from fastai.callback.training import BnFreeze, GradientAccumulation, GradientClip  # noqa: F401
     from fastai.data.core import DataLoaders
     from fastai.data.load import DataLoader
@@ -51,7 +51,7 @@ class Batches:
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         return self.batch(index, np.random.default_rng([self.seed, self.epoch, self.rank, index]))
 
-# %% ../../nbs/10_loop.ipynb #0f868e74
+# %% ../../nbs/10_loop.ipynb #16be1f7a
 class Schedule(Part):
     "How long to train, and how."
 
@@ -59,7 +59,7 @@ class Schedule(Part):
     batch_size: int = setting(..., "Windows or clips in an update, over all processes", ge=1, le=16_384)
     learning_rate: float = setting(4e-3, "At its highest", gt=0)
     drops: NonNegativeInt | tuple[NonNegativeInt, ...] | Literal["every"] | None = setting(
-        None, "Epochs at which the rate drops tenfold, such as `20,40` or `every`; `none` for a cosine"
+        None, "Epochs at which the rate drops tenfold, such as `20,40` or `every`; `none` for a steady fall"
     )
     optimizer: Literal["adamw", "muon", "sgd"] = setting("adamw", "`adamw`, `muon`, or `sgd` with a momentum of 0.9")
     weight_decay: float = setting(0.05, "Of weights, and not of norms or biases", ge=0)
@@ -69,16 +69,13 @@ class Schedule(Part):
     def rate(self, done: float) -> float:
         "The learning rate when this fraction of training is `done`."
         if self.drops is None:
-            return self.learning_rate * float(_WARM_COSINE(done))
+            return self.learning_rate * float(np.interp(done, [0, 0.1, 1], [0.04, 1, 0]))
         epoch = int(done * self.epochs + 1e-9)
         return self.learning_rate * 0.1 ** (
             epoch if self.drops == "every" else int(np.sum(np.array(self.drops) <= epoch))
         )
 
-
-_WARM_COSINE = combine_scheds([0.1, 0.9], [SchedLin(0.04, 1.0), SchedCos(1.0, 0.0)])
-
-# %% ../../nbs/10_loop.ipynb #f3b207a5
+# %% ../../nbs/10_loop.ipynb #f8c4bdd8
 class ScaledOptimizer(OptimWrapper):
     "`parameters` are pairs of a tensor and its fraction of the learning rate."
 

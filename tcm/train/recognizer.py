@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuning', 'freeze', 'RecognizerSettings', 'recognizer_learner', 'train_recognizer']
 
-# %% ../../nbs/14_train_recognizer.ipynb #f0fb6f92
+# %% ../../nbs/14_train_recognizer.ipynb #608bda20
 import copy
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
-from ..core.devices import best_device, once, process
+from ..core.devices import Device, best_device, on_device, once, process
 from ..core.errors import InputError, log
 from ..core.files import Paths
 from ..core.run import Run
@@ -276,7 +276,8 @@ def _run_learner(
     config |= earlier.origin() if earlier else {}
     return _learner(dataset, settings, model, cbs).describe(dataset, settings, given, config)
 
-# %% ../../nbs/14_train_recognizer.ipynb #863bea4c
+# %% ../../nbs/14_train_recognizer.ipynb #8b9e686b
+@on_device
 def recognizer_learner(
     clips: Paths | pd.DataFrame | Dataset,  # Class folders, list files, or a table of `video` and `label`
     preset: str | None = None,
@@ -287,6 +288,8 @@ def recognizer_learner(
     run: Run | None = None,  # Whose splits and settings to keep to
     segments: str | Path | pd.DataFrame | None = None,  # Labels with times, if `clips` are long videos
     from_run: str | Path | None = None,  # An earlier run to start from
+    *,
+    device: Device = None,
     **settings: Any,
 ) -> RunLearner:
     "A fastai `Learner` for DMTNet, with `save_run`."
@@ -305,6 +308,7 @@ def recognizer_learner(
     return _run_learner(dataset, given, saved, cbs, earlier)
 
 
+@on_device
 def train_recognizer(
     clips: Paths | pd.DataFrame | Dataset,
     out: str | Path,
@@ -313,6 +317,8 @@ def train_recognizer(
     videos: str | Path | None = None,
     encoding: str | None = None,
     seed: int = 0,
+    *,
+    device: Device = None,
     **settings: Any,  # See the settings page. Also `segments`, `options`, `from_run`, `cbs` and `validation`
 ) -> Recognizer:
     "What `tcm train-clips` does: our schedule, on all the training clips, into the run folder `out`."

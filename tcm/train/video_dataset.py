@@ -149,8 +149,8 @@ def _trial(matched: Matched, footage: Footage, frozen: Any, reader: StepReader, 
     )
     return max(scores, key=scores.__getitem__)
 
-# %% ../../nbs/train/video_dataset.ipynb #ba4c4398
-FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing")
+# %% ../../nbs/train/video_dataset.ipynb #4868ed45
+FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing", "offset", "bias")
 
 
 def _decided(given: Mapping[str, Any], backbone: Any, preset: str | None, run: Run | None) -> tuple[str | None, Any]:

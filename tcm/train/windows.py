@@ -24,24 +24,32 @@ from ..io.pieces import watched_part
 from ..recipe.body import BodyScaler
 from .loop import Batches
 
-# %% ../../nbs/11_windows.ipynb #727b0c14
+# %% ../../nbs/11_windows.ipynb #f2a01b41
 class Augmentation(Part):
     "How training windows differ from the videos."
 
-    stretch: float = setting(0.35, "The pace varies by up to a factor of exp(stretch), either way", ge=0, le=1)
+    stretch: float = setting(0.25, "The pace varies by up to a factor of exp(stretch), either way", ge=0, le=1)
     balance: float = setting(0.0, "The fraction of windows placed on an action, with rare classes favoured", ge=0, le=1)
     dropout: float = setting(0.0, "The fraction of channels removed from a window", ge=0, lt=1)
     mixing: float = setting(0.0, "The largest fraction of another window that is faded in", ge=0, le=1)
+    offset: float = setting(0.0, "The standard deviation of a multiple of another moment, added throughout", ge=0, le=2)
+    bias: float = setting(0.0, "The standard deviation of a number that is added throughout each channel", ge=0, le=2)
     exchange: bool = setting(False, "Exchange tracked animals at random")
 
 
 def augment(values: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Tensor:
-    "Mix and drop `(batch, steps, channels)` values."
+    "Mix, shift and drop `(batch, steps, channels)` values."
     batch, steps, channels = values.shape
     if augmentation.mixing:
-        knots = torch.from_numpy(random.random((batch, 1, steps // 8 + 1), dtype=np.float32))
+        knots = torch.from_numpy(random.random((batch, 1, steps // 4 + 1), dtype=np.float32))
         fade = functional.interpolate(knots, steps, mode="linear").mT
         values = values.lerp(values.roll(1, dims=0).flip(1), augmentation.mixing * fade)
+    if augmentation.offset:
+        multiples = torch.from_numpy(random.standard_normal((batch, 1, 1), dtype=np.float32))
+        values = values + augmentation.offset * multiples * values[:, random.integers(steps // 2), None].roll(
+            -1, dims=0
+        )
+    values = values + augmentation.bias * torch.from_numpy(random.standard_normal((batch, 1, channels), np.float32))
     kept = torch.from_numpy(random.random((batch, 1, channels)) >= augmentation.dropout)
     return values * (kept / (1 - augmentation.dropout))
 

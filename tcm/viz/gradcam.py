@@ -6,7 +6,7 @@
 __all__ = ['class_activation', 'agreement', 'plot_heat', 'activation', 'feature_gradient', 'has_activation',
            'extractor_activation', 'encoder_activation', 'detection_activation', 'plot_detection_cam']
 
-# %% ../../nbs/viz/gradcam.ipynb #277f92cd
+# %% ../../nbs/viz/gradcam.ipynb #0f80d13b
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -29,7 +30,7 @@ from ..metrics.segments import temporal_iou
 from .style import Picture, canvas
 from .timeline import clock_time
 
-# %% ../../nbs/viz/gradcam.ipynb #9bfbcb2f
+# %% ../../nbs/viz/gradcam.ipynb #7132fb7f
 def class_activation(maps: Tensor, gradient: Tensor) -> Tensor:
     "`(frames, channels, rows, columns)` maps and their gradient to `(frames, rows, columns)`, from 0 to 1."
     usual = maps.transpose(0, 1).flatten(1).median(dim=1).values[:, None, None]
@@ -47,24 +48,15 @@ def agreement(heats: Sequence[Tensor]) -> Tensor:
 
 def plot_heat(pictures: np.ndarray, heat: Tensor, captions: list[str], title: str) -> Picture:
     "Frames in a row, and below them the same frames in grey under their heat."
-    height, width = pictures.shape[1:3]
-    with canvas(
-        10, 0.7 + 20 / len(pictures) * min(1.5, height / width), nrows=2, ncols=len(pictures), squeeze=False
-    ) as (figure, panels):
-        for (top, bottom), picture, values, caption in zip(panels.T, pictures, heat.float().numpy(), captions):
-            top.imshow(picture, interpolation="none")
-            top.set_title(caption)
-            bottom.imshow(picture.mean(axis=2), cmap="gray", vmin=0, vmax=255, interpolation="none")
-            bottom.imshow(
-                values,
-                alpha=0.6,
-                vmin=0,
-                vmax=1,
-                extent=(-0.5, width - 0.5, height - 0.5, -0.5),
-                interpolation="bilinear",
-            )
-            top.axis("off")
-            bottom.axis("off")
+    count, height, width = pictures.shape[:3]
+    heat = functional.interpolate(heat[None].float(), (height, width), mode="bilinear")[0]
+    lit = 0.6 * colormaps["viridis"](heat.numpy())[..., :3] * 255 + 0.4 * pictures.mean(axis=3, keepdims=True)
+    framed = np.pad(np.stack([pictures, lit]), [(0, 0), (0, 0), (2, 2), (2, 2), (0, 0)], constant_values=255)
+    with canvas(10, 0.7 + 20 / count * min(1.5, height / width)) as (figure, axes):
+        axes.imshow(np.vstack([np.hstack(row) for row in framed]).astype(np.uint8), interpolation="none")
+        for number, caption in enumerate(captions):
+            axes.text((number + 0.5) / count, 1.01, caption, ha="center", va="bottom", transform=axes.transAxes)
+        axes.axis("off")
         figure.suptitle(title, size=10)
     return figure
 
@@ -155,14 +147,14 @@ def extractor_activation(
         len(taps) // 2 :: len(taps)
     ]
 
-# %% ../../nbs/viz/gradcam.ipynb #ed208d11
+# %% ../../nbs/viz/gradcam.ipynb #788f4cb8
 def encoder_activation(extractor: LearnedExtractor, video: str | Path, times: np.ndarray, direction: Tensor) -> Tensor:
     "As `extractor_activation`."
     encoder, reader, device = extractor.encoder, extractor.reader, extractor.encoder.mean.device
     steps = np.floor(times * reader.rate)[:, None] + np.arange(-encoder.reach, encoder.reach + 1)
     wanted = (steps.clip(min=0)[..., None] + 0.5 + np.arange(-1, 2) / reader.per_step) / reader.rate
     frames = frames_at(video, wanted.clip(min=0).ravel(), reader.size, reader.region)
-    pictures = step_pictures(torch.from_numpy(frames).unflatten(0, (-1, 3))).to(device)
+    pictures = torch.from_numpy(step_pictures(frames.reshape(-1, 3, *frames.shape[1:]))).to(device)
     pictures = pictures.unflatten(0, steps.shape).movedim(-1, 2).float().requires_grad_()
     heat = activation(encoder, lambda: (encoder(pictures)[:, encoder.reach] @ direction.to(device)).sum())
     heat = heat.unflatten(0, steps.shape).sum(dim=1)  # a step's feature also rests on its neighbours' pictures

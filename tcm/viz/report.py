@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #0f029a61
+# %% ../../nbs/viz/report.ipynb #a111269d
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.devices import Device, on_device
 from ..core.errors import InputError, counted, listing, log, progress
 from ..core.files import Paths, by_stem, find_files
 from ..core.outputs import claim, write_output
@@ -158,7 +159,8 @@ def _parts(scans: _Scans, held: Results | None, folds: Results | None, split: st
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #c6c86b47
+# %% ../../nbs/viz/report.ipynb #1d4e8f93
+@on_device
 def report(
     run: str | Path,
     inputs: Inputs,
@@ -171,6 +173,8 @@ def report(
     overwrite: bool = False,
     model: Any = None,  # The run's class, if it is your own
     videos: Paths | None = None,  # To play, if the inputs are features or poses
+    *,
+    device: Device = None,
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     if Path(out).suffix.lower() not in (".html", ".htm"):

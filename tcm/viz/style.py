@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['PALETTE', 'STYLE', 'VERDICT_COLOURS', 'shorten', 'Picture', 'canvas', 'diagram']
 
-# %% ../../nbs/viz/style.ipynb #2
+# %% ../../nbs/viz/style.ipynb #2795a363
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
-import seaborn
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-# %% ../../nbs/viz/style.ipynb #5d40f66b
-PALETTE = seaborn.color_palette("colorblind")
+# %% ../../nbs/viz/style.ipynb #f3fda427
+PALETTE = [to_rgb(code) for code in ("#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc")]
+PALETTE += [to_rgb(code) for code in ("#ca9161", "#fbafe4", "#949494", "#ece133", "#56b4e9")]
 STYLE: dict[Any, Any] = {
-    **seaborn.axes_style("ticks"),
+    **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "text.color", "xtick.color", "ytick.color"], "0.15"),
+    "axes.axisbelow": True,
+    "patch.edgecolor": "white",
+    "patch.force_edgecolor": True,
     "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,

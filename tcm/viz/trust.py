@@ -5,28 +5,30 @@
 # %% auto #0
 __all__ = ['plot_confusion_matrix', 'plot_totals']
 
-# %% ../../nbs/viz/trust.ipynb #cd1f7c7b
+# %% ../../nbs/viz/trust.ipynb #c8d6eedb
 import math
 
 import numpy as np
 import pandas as pd
-import seaborn
 
 from ..metrics.agreement import Tallies
 from .style import Picture, canvas, shorten
 
-# %% ../../nbs/viz/trust.ipynb #2205976f
+# %% ../../nbs/viz/trust.ipynb #3fb7e75d
 def plot_confusion_matrix(counts: pd.DataFrame, unit: str = "") -> Picture:
     "True classes down, and predicted ones across."
     counts = counts.rename(index=shorten, columns=shorten)
     fractions, side = counts.div(counts.sum(axis=1).clip(lower=1e-9), axis=0), min(12, 3 + 0.3 * len(counts))
     with canvas(side + 0.5, side) as (figure, axes):
-        numbers = (
-            counts.map("{:.0f}".format).replace("0", "" if len(counts) > 8 else "0") if len(counts) <= 25 else None
-        )
-        seaborn.heatmap(fractions, vmin=0, vmax=1, cmap="Blues", annot=numbers, fmt="", cbar=False, ax=axes)
+        axes.imshow(fractions, vmin=0, vmax=1, cmap="Blues", aspect="auto", interpolation="none")
+        for (row, column), count in np.ndenumerate(counts.to_numpy() if len(counts) <= 25 else []):
+            if round(count) or len(counts) <= 8:
+                colour = "white" if fractions.iloc[row, column] > 0.6 else "0.15"
+                axes.text(column, row, f"{count:.0f}", ha="center", va="center", color=colour, in_layout=False)
+        named = slice(None, None, math.ceil(len(counts) / 60))  # no more names than there is room for
+        axes.set_xticks(range(counts.shape[1])[named], counts.columns[named], rotation=45, ha="right")
+        axes.set_yticks(range(len(counts))[named], counts.index[named])
         axes.set(xlabel="predicted", ylabel="true", title=unit)
-        axes.tick_params(axis="y", rotation=0)
     return figure
 
 # %% ../../nbs/viz/trust.ipynb #44bc04af
