@@ -37,6 +37,13 @@ def test_containers(tmp_path, suffix, caplog):
     assert numbers(Sampler(path, 25, 48)) == list(range(60)) and not caplog.messages
 
 
+def test_a_title_that_is_not_utf8(tmp_path):
+    path = encode(tmp_path / "camera.avi", counting(5), "mpeg4")
+    assert b"Lavf" in (saved := path.read_bytes())  # the name of the program that wrote it
+    path.write_bytes(saved.replace(b"Lavf", "Caf\xe9".encode("latin-1")))
+    assert numbers(Sampler(path, 25, 48)) == list(range(5))
+
+
 def display_matrix(a, b, c, d):
     return struct.pack(">9i", a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
 

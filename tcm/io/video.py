@@ -222,7 +222,7 @@ def _timed(path: Path, container: Any, stream: Any, origin: float | None) -> Ite
     last = float(shown.duration * stream.time_base) if shown.duration else period
     yield Frame(start, start + max(last, period), path, shown, aspect)
 
-# %% ../../nbs/io/video.ipynb #6a8e97ad
+# %% ../../nbs/io/video.ipynb #dbb5225c
 def numbered_pictures(folder: Path) -> list[Path]:
     "The pictures in `folder`, with 2 before 10."
     files = [file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
@@ -234,7 +234,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
     "The container and its video stream. Any failure while it is open names the file."
     if path.exists() and not path.stat().st_size:
         raise InputError(f"{path} is empty.")
-    with reading(path, "a video"), av.open(str(path.absolute()), metadata_errors="replace") as container:
+    with reading(path, "a video"), av.open(path.absolute()) as container:
         streams = [
             stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic
         ]
