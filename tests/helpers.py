@@ -89,7 +89,7 @@ def encode(path, pictures, codec="libx264", times=None, rotation=0, pixels="yuv4
     with av.open(str(path), "w", **container) as file:
         quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
         stream = file.add_stream(codec, rate=25, options={"g": "24"} | quiet | (options or {}))
-        stream.pix_fmt = pixels
+        stream.codec_context.pix_fmt = pixels
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:
@@ -97,7 +97,7 @@ def encode(path, pictures, codec="libx264", times=None, rotation=0, pixels="yuv4
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(np.rot90(picture, -rotation // 90)))
             if number == 0:
-                stream.width, stream.height = frame.width, frame.height
+                stream.codec_context.width, stream.codec_context.height = frame.width, frame.height
             frame.pts = number if times is None else round(1000 * times[number])
             frame.time_base = Fraction(1, 25 if times is None else 1000)
             file.mux(stream.encode(frame))

@@ -36,7 +36,7 @@ from ..metrics.segments import f1_curve
 from ..train.detector import train_detector
 from ..train.recognizer import train_recognizer
 
-# %% ../../nbs/bench/experiments.ipynb #03e05945
+# %% ../../nbs/bench/experiments.ipynb #3f49be5c
 @dataclass(frozen=True)
 class Job:
     "A detector's job has `labels`. A recognizer's has none, and its `inputs` have a `test` split."
@@ -44,7 +44,7 @@ class Job:
     dataset: str
     variant: str
     seed: int
-    inputs: Path
+    inputs: Any  # As the trainer takes them
     labels: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # For `train_detector` or `train_recognizer`
 
@@ -68,11 +68,11 @@ def commit() -> str:
     )
     return last.strip() + " (changed)" * bool(changes)
 
-# %% ../../nbs/bench/experiments.ipynb #16915b7d
+# %% ../../nbs/bench/experiments.ipynb #c3365552
 def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
-    began = time.perf_counter()
+    began = time.process_time()
     detector = train_detector(job.inputs, labels, run, seed=job.seed, **job.settings)
-    seconds, results = time.perf_counter() - began, scan_held_out(run, job.inputs, frames=True)
+    seconds, results = time.process_time() - began, scan_held_out(run, job.inputs, frames=True)
     segments, curve = (
         score_results(results, "segments"),
         f1_curve(truth_of(results.labels, results.videos), results.found),
@@ -88,10 +88,10 @@ def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
 
 
 def _recognition(job: Job, run: Path) -> dict[str, Any]:
-    began = time.perf_counter()
+    began = time.process_time()
     train_recognizer(job.inputs, run, seed=job.seed, **job.settings)
     seconds, (tests, scores) = (
-        time.perf_counter() - began,
+        time.process_time() - began,
         classify_held_out(run, job.inputs, segments=job.settings.get("segments")),
     )
     variance = class_variance(

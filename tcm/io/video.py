@@ -222,7 +222,7 @@ def _timed(path: Path, container: Any, stream: Any, origin: float | None) -> Ite
     last = float(shown.duration * stream.time_base) if shown.duration else period
     yield Frame(start, start + max(last, period), path, shown, aspect)
 
-# %% ../../nbs/io/video.ipynb #dbb5225c
+# %% ../../nbs/io/video.ipynb #fdf93c44
 def numbered_pictures(folder: Path) -> list[Path]:
     "The pictures in `folder`, with 2 before 10."
     files = [file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
@@ -240,10 +240,10 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         ]
         if not streams:
             raise InputError(f"{path} has no video in it" + (", only sound." if container.streams.audio else "."))
-        check_limit(path, "pixels in a frame", streams[0].width * streams[0].height)
+        check_limit(path, "pixels in a frame", streams[0].codec_context.width * streams[0].codec_context.height)
         yield container, streams[0]
 
-# %% ../../nbs/io/video.ipynb #613db683
+# %% ../../nbs/io/video.ipynb #a32b52fa
 def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
     "Every frame in viewing order. With `near`, frames that end before that second may be left out."
     path = Path(path)
@@ -254,7 +254,7 @@ def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
         return
     with _open(path) as (container, stream):
         origin = _file_start(container)
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         # Only these containers index their key frames well enough to seek by.
         if near <= 0 or not container.format.name.startswith(("mov", "matroska")):
             yield from _timed(path, container, stream, origin)
@@ -407,7 +407,7 @@ class Sampler:
             yield (picture := frame.pixels(size, scaler, self.region))
             size = picture.shape[:2]  # a stream may change its size half way
 
-# %% ../../nbs/io/video.ipynb #1eae5d7f
+# %% ../../nbs/io/video.ipynb #84030b85
 def write_video(path: str | Path, pictures: Iterable[np.ndarray], rate: int = 25) -> None:
     "Encode `(height, width, 3)` bytes, of even height and width, as H.264."
     with atomic(path) as partial, av.open(str(partial), "w") as container:
@@ -416,7 +416,7 @@ def write_video(path: str | Path, pictures: Iterable[np.ndarray], rate: int = 25
         stream = container.add_stream("libx264", rate=rate, options=options)
         for number, picture in enumerate(pictures):
             if number == 0:
-                stream.height, stream.width = picture.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
             frame = av.VideoFrame.from_ndarray(picture)
             frame.pts, frame.time_base = number, Fraction(1, rate)
             container.mux(stream.encode(frame))
