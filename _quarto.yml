@@ -62,10 +62,12 @@ website:
         contents:
           - 18_results.ipynb
           - guides/departures.ipynb
+          - benchmarks/sets.ipynb
           - benchmarks/accuracy.ipynb
           - benchmarks/pixels.ipynb
           - benchmarks/study.ipynb
           - benchmarks/speed.ipynb
+          - benchmarks/scaling.ipynb
           - benchmarks/ablations.ipynb
           - benchmarks/rules.ipynb
       - section: Reference
@@ -74,6 +76,8 @@ website:
           - guides/settings.ipynb
           - demo.ipynb
           - bench/experiments.ipynb
+          - bench/costs.ipynb
+          - bench/ratios.ipynb
           - section: Core
             contents: core/*.ipynb
           - section: Inputs and outputs
