@@ -48,19 +48,20 @@ website:
           - 07_decoding.ipynb
           - 08_dmt.ipynb
           - 09_dmtnet.ipynb
-          - 10_loop.ipynb
-          - 11_windows.ipynb
-          - 12_train_detector.ipynb
-          - 13_clip_batches.ipynb
-          - 14_train_recognizer.ipynb
-          - 15_encoder.ipynb
-          - 16_joined.ipynb
-          - 17_flops.ipynb
+          - 10_muon.ipynb
+          - 11_loop.ipynb
+          - 12_windows.ipynb
+          - 13_train_detector.ipynb
+          - 14_clips.ipynb
+          - 15_train_recognizer.ipynb
+          - 16_encoder.ipynb
+          - 17_joined.ipynb
+          - 18_flops.ipynb
+          - 19_results.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
       - section: Results
         contents:
-          - 18_results.ipynb
           - guides/departures.ipynb
           - benchmarks/sets.ipynb
           - benchmarks/accuracy.ipynb
@@ -75,9 +76,6 @@ website:
           - cli.ipynb
           - guides/settings.ipynb
           - demo.ipynb
-          - bench/experiments.ipynb
-          - bench/costs.ipynb
-          - bench/ratios.ipynb
           - section: Core
             contents: core/*.ipynb
           - section: Inputs and outputs
@@ -92,3 +90,5 @@ website:
             contents: train/*.ipynb
           - section: Pictures
             contents: viz/*.ipynb
+          - section: Measuring
+            contents: bench/*.ipynb

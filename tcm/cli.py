@@ -4,13 +4,12 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
-           'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root', 'Encoding', 'Fps',
-           'Frames', 'Unit', 'PointLength', 'ClassFrom', 'Tiers', 'Columns', 'Rater', 'TrustTimes', 'parse_settings',
-           'describe_agreement', 'describe_scores', 'describe_check', 'demo_command', 'check_command', 'train_command',
-           'detect_command', 'evaluate_command', 'extract_command', 'report_command', 'summarise_command',
-           'train_clips_command', 'classify_command', 'export_command', 'main']
+           'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root', 'reads_labels',
+           'parse_settings', 'describe_agreement', 'describe_scores', 'describe_check', 'demo_command', 'check_command',
+           'train_command', 'detect_command', 'evaluate_command', 'extract_command', 'report_command',
+           'summarise_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #949b56a5
+# %% ../nbs/cli.ipynb #d8aae70c
 import ast
 import atexit
 import gc
@@ -20,6 +19,9 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +30,7 @@ from typer import Argument, Option
 
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #e44dd3db
+# %% ../nbs/cli.ipynb #22aaae32
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -70,27 +72,64 @@ Overwrite = Annotated[
 ]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
-Encoding = Annotated[str | None, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")]
-Fps = Annotated[float | None, Option(help="The frame rate, for labels that count frames.")]
-Frames = Annotated[bool, Option("--frames", help="The labels count frames, though their file does not say so.")]
-Unit = Annotated[str | None, Option(help="Of times whose headers name none: milliseconds, minutes, frames and so on.")]
-PointLength = Annotated[float | None, Option(help="Seconds to give an event that has no length; 1 by default.")]
-ClassFrom = Annotated[str | None, Option(help="ELAN: take the class from the 'tier' or the 'value'.")]
-Tiers = Annotated[
-    list[str] | None, Option("--tier", help="Read only this ELAN tier or VIA attribute. May be repeated.")
-]
-Columns = Annotated[
-    list[str] | None,
-    Option(
-        "--column",
-        metavar="ROLE=NAME",
-        help="The column for video, label, start, end, time and so on. May be repeated.",
+# %% ../nbs/cli.ipynb #0c0d1020
+_TEXT, _NUMBER, _MANY = str | None, float | None, list[str] | None
+_LABEL_OPTIONS: dict[str, tuple[Any, Any]] = {
+    "encoding": (_TEXT, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")),
+    "fps": (_NUMBER, Option(help="The frame rate, for labels that count frames.")),
+    "frames": (bool, Option("--frames", help="The labels count frames, though their file does not say so.")),
+    "unit": (_TEXT, Option(help="Of times whose headers name none: milliseconds, minutes, frames and so on.")),
+    "point_length": (_NUMBER, Option(help="Seconds to give an event that has no length; 1 by default.")),
+    "class_from": (_TEXT, Option(help="ELAN: take the class from the 'tier' or the 'value'.")),
+    "tiers": (_MANY, Option("--tier", help="Read only this ELAN tier or VIA attribute. May be repeated.")),
+    "columns": (
+        _MANY,
+        Option(
+            "--column",
+            metavar="ROLE=NAME",
+            help="The column for video, label, start, end, time and so on. May be repeated.",
+        ),
     ),
-]
-Rater = Annotated[
-    list[str] | None, Option(help="Read this rater's or observation's labels. May be repeated, best first.")
-]
-TrustTimes = Annotated[bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")]
+    "rater": (_MANY, Option(help="Read this rater's or observation's labels. May be repeated, best first.")),
+    "trust_times": (bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")),
+}
+
+
+def _label_options(arguments: dict[str, Any]) -> Any:
+    from tcm.io.labels.table import LabelOptions
+
+    given = {name: value for name, value in arguments.items() if value is not None}
+    columns = dict[str, str]()
+    for pair in given.get("columns", []):
+        role, equals, name = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InputError(f"--column takes ROLE=NAME, such as label=verb, and not {pair}.")
+        columns[role.lower()] = f"{columns[role.lower()]},{name}" if role.lower() in columns else name
+    given["columns"] = columns
+    return LabelOptions(**given)
+
+# %% ../nbs/cli.ipynb #0193388b
+def reads_labels(without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    "A decorator, for all the label options or `without` one."
+    added = [
+        Parameter(
+            name, Parameter.KEYWORD_ONLY, default=False if kind is bool else None, annotation=Annotated[kind, option]
+        )
+        for name, (kind, option) in _LABEL_OPTIONS.items()
+        if name != without
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def with_options(**arguments: Any) -> None:
+            options = _label_options({item.name: arguments.pop(item.name) for item in added})
+            command(**arguments, options=options)
+
+        own = [item for item in signature(command).parameters.values() if item.name != "options"]
+        with_options.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        return with_options
+
+    return decorate
 
 # %% ../nbs/cli.ipynb #4a0b71fb
 # The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
@@ -132,21 +171,7 @@ def parse_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
         settings[name] = value
     return settings
 
-# %% ../nbs/cli.ipynb #600508cd
-def _label_options(arguments: dict[str, Any]) -> Any:
-    from tcm.io.labels.table import LabelOptions
-
-    given = {name: arguments[name] for name in LabelOptions.__dataclass_fields__ if arguments.get(name) is not None}
-    columns = dict[str, str]()
-    for pair in given.get("columns", []):
-        role, equals, name = (part.strip() for part in pair.partition("="))
-        if not equals:
-            raise InputError(f"--column takes ROLE=NAME, such as label=verb, and not {pair}.")
-        columns[role.lower()] = f"{columns[role.lower()]},{name}" if role.lower() in columns else name
-    given["columns"] = columns
-    return LabelOptions(**given)
-
-
+# %% ../nbs/cli.ipynb #6e10ee67
 def _fail(failures: list[str]) -> None:
     if failures:
         raise InputError("\n".join([*failures, f"{len(failures)} of the inputs failed. Any others were done."]))
@@ -245,7 +270,7 @@ def describe_check(result: dict[str, Any]) -> str:
         lines + [f"  {'MUST FIX ' * item['fatal']}{item['where']}: {item['message']}" for item in problems]
     )
 
-# %% ../nbs/cli.ipynb #1d0b0d2c
+# %% ../nbs/cli.ipynb #86bef46a
 @app.command("demo", epilog="Example: tcm demo --out tcm-demo")
 def demo_command(out: Annotated[Path | None, Option(help="A new folder for what it makes.")] = None) -> None:
     "Run everything on generated videos, with no download."
@@ -254,8 +279,9 @@ def demo_command(out: Annotated[Path | None, Option(help="A new folder for what 
     result = demo(out)
     print(f"{describe_scores(result)}\nOpen {Path(result['folder'], 'report.html')} in a browser.")
 
-
+# %% ../nbs/cli.ipynb #818d049a
 @app.command("check", epilog="Example: tcm check labels.csv videos/")
+@reads_labels()
 def check_command(
     labels: Annotated[Path, Argument(help="A label file, or a folder of them.")],
     inputs: Annotated[Path | None, Argument(help="A folder of videos or of feature files.")] = None,
@@ -265,27 +291,20 @@ def check_command(
     rate: Rate = None,
     preset: Preset = None,
     time_axis: TimeAxis = None,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
-    trust_times: TrustTimes = False,
+    *,
+    options: Any,
 ) -> None:
     "Say what was read, and list every problem."
     from tcm.io.dataset import check
 
-    result = check(labels, inputs, rate, preset, _label_options(locals()), time_axis, out, overwrite)
+    result = check(labels, inputs, rate, preset, options, time_axis, out, overwrite)
     print(json.dumps(result) if as_json else describe_check(result))
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #002b0c41
+# %% ../nbs/cli.ipynb #b5880191
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
+@reads_labels()
 def train_command(
     inputs: Inputs,
     labels: Annotated[Path, Argument(help="A label file, or a folder of them.")],
@@ -314,24 +333,13 @@ def train_command(
     device: Device = None,
     settings: Settings = None,
     time_axis: TimeAxis = None,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
-    trust_times: TrustTimes = False,
+    *,
+    options: Any,
 ) -> None:
     "Train a detector (MCMNet) on videos or features."
     from tcm.train.detector import train_detector
 
-    options, chosen = (
-        _label_options(locals()),
-        parse_settings(settings, encoder=encoder, crop=crop, epochs=epochs, seed=seed),
-    )
+    chosen = parse_settings(settings, encoder=encoder, crop=crop, epochs=epochs, seed=seed)
     backbone = chosen.pop("backbone", backbone)
     chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
@@ -341,7 +349,7 @@ def train_command(
 
         print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, device=device)))
 
-# %% ../nbs/cli.ipynb #76de2ac0
+# %% ../nbs/cli.ipynb #59b34f1f
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -383,8 +391,9 @@ def detect_command(
         )
     )
 
-# %% ../nbs/cli.ipynb #c11aa22a
+# %% ../nbs/cli.ipynb #e1fe1483
 @app.command("evaluate", epilog="Example: tcm evaluate run videos/")
+@reads_labels(without="trust_times")
 def evaluate_command(
     truth: Annotated[Path, Argument(help="A run folder, or labels.")],
     results: Annotated[
@@ -408,15 +417,8 @@ def evaluate_command(
     rate: Rate = None,
     time_axis: TimeAxis = None,
     preset: Preset = None,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
+    *,
+    options: Any,
 ) -> None:
     "Score a run or detections on the held-out videos, or one rater against another."
     from tcm.inference.evaluate import evaluate
@@ -425,13 +427,12 @@ def evaluate_command(
         tious = [float(part) for part in tiou.split(",")] if tiou else None
     except ValueError:
         raise InputError(f"--tiou takes numbers with commas between them, such as 0.3,0.5, and not {tiou}.") from None
-    options = _label_options(locals())
     result = evaluate(
         truth, results, split, tious, protocol, preset, options, against, rate=rate, time_axis=time_axis, device=device
     )
     print(json.dumps(result) if as_json else describe_scores(result))
 
-# %% ../nbs/cli.ipynb #8918533f
+# %% ../nbs/cli.ipynb #8f34e178
 @app.command("extract", epilog="Example: tcm extract videos/ --out features")
 def extract_command(
     videos: Videos,
@@ -448,8 +449,9 @@ def extract_command(
     _fail(extract(videos, out, backbone, rate, overwrite, crop, device=device))
     log.info(f"The features are in {out}.")
 
-
+# %% ../nbs/cli.ipynb #0003b82e
 @app.command("report", epilog="Example: tcm report run videos/ --out report.html")
+@reads_labels(without="trust_times")
 def report_command(
     run: Run,
     inputs: Inputs,
@@ -463,37 +465,17 @@ def report_command(
     most_videos: Annotated[int, Option(min=0, help="How many videos get a timeline.")] = 30,
     overwrite: Overwrite = False,
     device: Device = None,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
+    *,
+    options: Any,
 ) -> None:
     "Write one HTML page of scores and mistakes, with timelines that play the videos."
     from tcm.viz.report import report
 
-    _fail(
-        report(
-            run,
-            inputs,
-            out,
-            labels,
-            rate,
-            split,
-            _label_options(locals()),
-            most_videos,
-            overwrite,
-            videos=videos,
-            device=device,
-        )
-    )
+    _fail(report(run, inputs, out, labels, rate, split, options, most_videos, overwrite, videos=videos, device=device))
 
-# %% ../nbs/cli.ipynb #398bb150
+# %% ../nbs/cli.ipynb #78be36da
 @app.command("summarise", epilog="Example: tcm summarise found.csv videos/ --out totals.csv --bin 60")
+@reads_labels()
 def summarise_command(
     table: Annotated[Path, Argument(help="Labels, or detections.")],
     out: Annotated[Path, Option(help="A .csv file.")],
@@ -504,24 +486,17 @@ def summarise_command(
     rate: Rate = None,
     time_axis: TimeAxis = None,
     overwrite: Overwrite = False,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
-    trust_times: TrustTimes = False,
+    *,
+    options: Any,
 ) -> None:
     "Write each class's count, total time, mean length and latency in each video."
     from tcm.inference.summarise import summarise
 
-    summarise(table, inputs, out, bin_seconds, rate, _label_options(locals()), overwrite, time_axis)
+    summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis)
 
-# %% ../nbs/cli.ipynb #86b46339
+# %% ../nbs/cli.ipynb #0a06ba95
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")
+@reads_labels()
 def train_clips_command(
     clips: Annotated[
         list[Path],
@@ -540,24 +515,13 @@ def train_clips_command(
     device: Device = None,
     settings: Settings = None,
     root: Root = None,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
-    trust_times: TrustTimes = False,
+    *,
+    options: Any,
 ) -> None:
     "Train a recognizer (DMTNet) on labelled clips."
     from tcm.train.recognizer import train_recognizer
 
-    options, chosen = (
-        _label_options(locals()),
-        parse_settings(settings, backbone=backbone, crop=crop, epochs=epochs, seed=seed),
-    )
+    chosen = parse_settings(settings, backbone=backbone, crop=crop, epochs=epochs, seed=seed)
     train_recognizer(
         clips, out, preset, resume, root, options=options, segments=segments, from_run=from_run, device=device, **chosen
     )
@@ -567,8 +531,9 @@ def train_clips_command(
 
         print(json.dumps(score_recognizer(out, clips, root, options, segments, device=device)))
 
-# %% ../nbs/cli.ipynb #7d3659bb
+# %% ../nbs/cli.ipynb #df8c2e78
 @app.command("classify", epilog="Example: tcm classify clip-run clips/test --out named.csv --labels clips/")
+@reads_labels()
 def classify_command(
     run: Run,
     videos: Videos,
@@ -581,22 +546,14 @@ def classify_command(
     as_json: AsJson = False,
     device: Device = None,
     overwrite: Overwrite = False,
-    encoding: Encoding = None,
-    fps: Fps = None,
-    frames: Frames = False,
-    unit: Unit = None,
-    point_length: PointLength = None,
-    class_from: ClassFrom = None,
-    tiers: Tiers = None,
-    columns: Columns = None,
-    rater: Rater = None,
-    trust_times: TrustTimes = False,
+    *,
+    options: Any,
 ) -> None:
     "Name the action in each clip."
     from tcm.inference.recognizer import classify_files
 
     scores, failures = classify_files(
-        run, videos, out, labels, views, top, root, _label_options(locals()), overwrite, segments, device=device
+        run, videos, out, labels, views, top, root, options, overwrite, segments, device=device
     )
     if as_json:
         print(json.dumps(scores))
@@ -608,7 +565,7 @@ def classify_command(
         )
     _fail(failures)
 
-
+# %% ../nbs/cli.ipynb #4a8e1f51
 @app.command("export", epilog="Example: tcm export run --out model.onnx")
 def export_command(run: Run, out: Annotated[Path, Option(help="An .onnx file.")], overwrite: Overwrite = False) -> None:
     "Write either kind of run as ONNX."

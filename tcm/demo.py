@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../nbs/demo.ipynb #981c8326
+# %% ../nbs/demo.ipynb #e01c4371
 from pathlib import Path
 from typing import Any
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Clock', 'Features', 'fill_gaps', 'Scaler', 'with_statistics', 'resample', 'Framing', 'count_steps']
 
-# %% ../nbs/00_features.ipynb #2
+# %% ../nbs/00_features.ipynb #9c48ea72
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# %% ../nbs/00_features.ipynb #38ad1a01
+# %% ../nbs/00_features.ipynb #2547b553
 @dataclass(frozen=True)
 class Clock:
     "Converts between seconds and positions in steps, where step `i` runs from position `i` to `i + 1`."
@@ -32,7 +32,7 @@ class Clock:
         "The second at the middle of each step."
         return self.seconds(np.arange(n_steps) + 0.5)
 
-
+# %% ../nbs/00_features.ipynb #982e6af2
 @dataclass(frozen=True)
 class Features:
     "One video's `(steps, channels)` values, which may still be on the disk."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ACTIONS', 'MOTIONS', 'write_script', 'generate_features', 'render_videos', 'render_motion_clips']
 
-# %% ../nbs/io/generated.ipynb #769c6d2d
+# %% ../nbs/io/generated.ipynb #73dc99a5
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -78,7 +78,7 @@ def render_videos(folder: Path, videos: Mapping[str, int], seconds: float = 40, 
         )
     return labels
 
-# %% ../nbs/io/generated.ipynb #cf11698f
+# %% ../nbs/io/generated.ipynb #f1f8b30d
 # Cycles in a clip, and the longest clip over the shortest.
 MOTIONS = {"swell once": (1, 1.5), "swell twice": (2, 3), "swell thrice": (3, 2)}
 MOTIONS |= {"shrink once": (-1, 4), "shrink twice": (-2, 1.2), "shrink thrice": (-3, 2.5)}
@@ -95,7 +95,7 @@ def _pulsing(cycles: int, n_frames: int, random: np.random.Generator) -> Iterato
 def render_motion_clips(folder: Path, clips: Mapping[str, int], seed: int = 0) -> None:
     "Write this many clips of each class into each `<split>/<class>/`."
     random = np.random.default_rng(seed)
-    for (split, count), (label, (cycles, spread)) in product(clips.items(), MOTIONS.items()):
+    for (split, count), (label, (cycles, longest)) in product(clips.items(), MOTIONS.items()):
         for number in range(count):
-            pictures = _pulsing(cycles, round(24 * spread ** random.random()), random)
+            pictures = _pulsing(cycles, round(24 * longest ** random.random()), random)
             write_video(folder / split / label / f"{label} {split}{number}.mp4", pictures)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThreePaths', 'IE']
 
-# %% ../nbs/02_ie.ipynb #a7ea4f60
+# %% ../nbs/02_ie.ipynb #4b783f45
 from torch import Tensor, nn
 from torch.nn import functional
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepConv', 'reduction_taps', 'Reduction', 'attend', 'Global', 'Local', 'upsample', 'Aggregation', 'Stage', 'MRCA']
 
-# %% ../nbs/01_mrca.ipynb #3e498367
+# %% ../nbs/01_mrca.ipynb #48a4d18b
 import math
 from fractions import Fraction
 

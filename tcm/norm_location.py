@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['anchor_grid', 'pool_anchors', 'pooling_matrix', 'Bags', 'AnchorLayer', 'AnchorHead']
 
-# %% ../nbs/03_norm_location.ipynb #2
+# %% ../nbs/03_norm_location.ipynb #99b1bf40
 import math
 from functools import lru_cache
 from typing import Any, NamedTuple

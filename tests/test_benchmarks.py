@@ -11,10 +11,10 @@ import pytest
 from helpers import commands, encode, numbered, sets
 from PIL import Image
 
-from tcm.inference.views import mirrored_classes
 from tcm.io.clips import read_list
 from tcm.io.labels.read import read_labels
 from tcm.metrics.protocols import choose_split, score_detections
+from tcm.sampling import mirrored_classes
 
 COUNTS = {
     "activitynet/anet_anno_action.json": (19_228, 22_152, 200),

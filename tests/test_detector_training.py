@@ -25,7 +25,8 @@ from tcm.mcmnet import MCMNet, Output
 from tcm.metrics.segments import segment_ap
 from tcm.norm_location import anchor_grid
 from tcm.train.detector import train_detector
-from tcm.train.windows import Augmentation, WindowBatches
+from tcm.train.detector_batches import window_batches
+from tcm.train.windows import Augmentation
 
 RATE = 2
 
@@ -191,7 +192,7 @@ def test_a_class_one_step_long_beside_long_ones(tmp_path):
 def test_a_batch_follows_from_its_seed_alone(generated):
     dataset = feature_dataset(generated / "features", generated / "labels.csv", rate=5)
     framing, augmentation = Framing(Scaler.identity(24), 32, 0.4), Augmentation(dropout=0.5, mixing=0.5)
-    batches = WindowBatches(dataset, "train", framing, augmentation, size=4, length=2)
+    batches = window_batches(dataset, "train", framing, augmentation, size=4, length=2)
     state, first = torch.get_rng_state(), batches[0]
     assert all(map(torch.equal, first, batches[0])) and not torch.equal(first[0], batches[1][0])
     assert torch.equal(state, torch.get_rng_state())

@@ -23,8 +23,9 @@ from tcm.io.region import Region
 from tcm.io.video import frames_at, read_header, write_video
 from tcm.recipe.clip_defaults import MODEL
 from tcm.train.detector import detector_learner, train_detector
+from tcm.train.detector_batches import window_batches
+from tcm.train.detector_settings import Pixels
 from tcm.train.frame_cache import encoded
-from tcm.train.joined import FrameBatches
 from tcm.train.recognizer import recognizer_learner, train_recognizer
 from tcm.train.video_dataset import video_dataset
 from tcm.train.windows import Augmentation
@@ -167,7 +168,9 @@ def test_a_window_is_mirrored_only_if_asked_and_its_classes_follow(tmp_path):
     dataset = video_dataset(tmp_path, rows, 8, encoder="learn", crop="full")
     for flip, expected in {False: {(True, 0)}, True: {(True, 0), (False, 1)}}.items():
         framing = Framing(Scaler.identity(0), 32, 1 / 8)
-        pictures, _, segments, _ = FrameBatches(dataset, "train", framing, Augmentation(), 16, 1, flip=flip)[0]
+        pictures, _, segments, _ = window_batches(dataset, "train", framing, Augmentation(), 16, 1, Pixels(flip=flip))[
+            0
+        ]
         assert set(zip((pictures[:, 0, 0, 16, 4] > 100).tolist(), segments[:, 0, 2].tolist())) == expected
 
 

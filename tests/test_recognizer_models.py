@@ -12,12 +12,12 @@ from helpers import FIXTURES, encode, sets
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from tcm.bench.own_run import run_gflops
 from tcm.core import devices
 from tcm.core.errors import InputError
 from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
-from tcm.flops import run_gflops
 from tcm.inference import fused
 from tcm.inference.export import export
 from tcm.inference.extractor import Extractor

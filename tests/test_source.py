@@ -12,7 +12,7 @@ from helpers import ROOT
 
 MODELS = ["mrca", "ie", "norm_location", "mcmnet", "losses", "dmt", "dmtnet", "encoder"]
 LAYERS = [
-    ["core", "features", *MODELS],
+    ["core", "features", "sampling", *MODELS],
     ["io", "generated"],
     ["metrics"],
     ["recipe"],
@@ -63,6 +63,19 @@ def test_imports_point_one_way():
                 assert top == "torch" or (top, parts[0]) in [("timm", "dmtnet"), ("numpy", "encoder")], (
                     f"{path} imports {name}"
                 )
+
+
+def test_a_chapter_uses_only_what_has_been_taught():
+    taught = {"tcm.generated", "tcm.core.settings", "tcm.core.devices"}  # data, and two that are explained where used
+    for path in sorted((ROOT / "nbs").glob("[0-9]*.ipynb")):
+        for cell in json.loads(path.read_text("utf-8"))["cells"]:
+            source = "".join(cell["source"])
+            if "## In the package" in source:
+                break
+            taught |= {f"tcm.{name}" for name in re.findall(r"default_exp (\S+)", source)}
+            for name in imports(source) if cell["cell_type"] == "code" else []:
+                assert name in taught or not re.match(r"tcm\.(?!viz\.)", name), f"{path.name} imports {name}"
+    assert "tcm.results" in taught
 
 
 def test_help_imports_no_torch():

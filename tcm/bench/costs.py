@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cost', 'call_cost', 'process_cost', 'command']
 
-# %% ../../nbs/bench/costs.ipynb #6cdb50a8
+# %% ../../nbs/bench/costs.ipynb #6a01782c
 import json
 import os
 import subprocess

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'commit', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #cb953a55
+# %% ../../nbs/bench/experiments.ipynb #acc3a907
 import json
 import multiprocessing
 import os
@@ -24,9 +24,9 @@ from typing import Any
 import pandas as pd
 import torch
 
+from .own_run import run_gflops
 from ..core.devices import best_device, has_bfloat16
 from ..core.files import read_config, write_table
-from ..flops import run_gflops
 from ..inference.evaluate import score_results
 from ..inference.held_out import classify_held_out, scan_held_out
 from ..io.clips import Clip

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PEER_OVER_RELEASE', 'speed_ratios', 'time_to_equal_accuracy']
 
-# %% ../../nbs/bench/ratios.ipynb #f92c5d1f
+# %% ../../nbs/bench/ratios.ipynb #9118a51a
 from pathlib import Path
 
 import pandas as pd

@@ -6,7 +6,7 @@
 __all__ = ['Arguments', 'Result', 'Device', 'Item', 'find_device', 'best_device', 'on_device', 'has_bfloat16', 'autocast',
            'process', 'shared_map', 'gather', 'shared_attempts', 'once']
 
-# %% ../../nbs/core/devices.ipynb #a89b8529
+# %% ../../nbs/core/devices.ipynb #8fe08581
 import atexit
 import os
 from collections.abc import Callable, Sequence

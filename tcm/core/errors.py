@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log', 'LIMITS', 'InputError', 'listing', 'counted', 'reading', 'progress', 'check_limit']
 
-# %% ../../nbs/core/errors.ipynb #bf37eb23
+# %% ../../nbs/core/errors.ipynb #e195e22f
 import logging
 import os
 import sys

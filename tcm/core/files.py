@@ -7,7 +7,7 @@ __all__ = ['Paths', 'FORMAT_VERSION', 'as_paths', 'is_stored', 'walk', 'find_fil
            'atomic', 'clear_partials', 'write_text', 'json_text', 'check_version', 'write_config', 'read_config',
            'guard', 'unguard', 'table_text', 'write_table']
 
-# %% ../../nbs/core/files.ipynb #51ea032a
+# %% ../../nbs/core/files.ipynb #46d8596a
 import hashlib
 import json
 import os

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['check_replaceable', 'run_files', 'claim', 'output', 'write_output']
 
-# %% ../../nbs/core/outputs.ipynb #7124a9c3
+# %% ../../nbs/core/outputs.ipynb #becda87f
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def check_replaceable(paths: Iterable[Path], overwrite: bool) -> None:
             "Write somewhere else, or pass --overwrite."
         )
 
-# %% ../../nbs/core/outputs.ipynb #f8b646eb
+# %% ../../nbs/core/outputs.ipynb #d246931a
 def run_files(run: str | Path) -> list[Path]:
     "What a run cannot do without."
     names = (
@@ -48,13 +48,17 @@ def run_files(run: str | Path) -> list[Path]:
     return [Path(run, name) for name in names]
 
 
-def claim(outputs: Iterable[Path], overwrite: bool = False, needed: Iterable[Path] = ()) -> None:
-    "Refuse `outputs` that may not be replaced, and clear what a killed command left of them."
+def claim(
+    outputs: Iterable[Path], overwrite: bool = False, needed: Iterable[Path] = (), suffixes: Sequence[str] = ()
+) -> None:
+    "Refuse `outputs` that may not be replaced, or have the wrong suffix, and clear what a kill left of them."
     outputs, inputs = (
         list(outputs),
         {(stat.st_dev, stat.st_ino) for path in needed if path.exists() and (stat := path.stat())},
     )
     for path in outputs:
+        if suffixes and path.suffix.lower() not in suffixes:
+            raise InputError(f"{path} must end in {suffixes[0]}.")
         if path.exists() and (path.stat().st_dev, path.stat().st_ino) in inputs:  # also under another spelling
             raise InputError(f"{path} is needed as an input, and would be overwritten. Write somewhere else.")
     check_replaceable(outputs, overwrite)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Problem', 'settle', 'noting']
 
-# %% ../../nbs/core/problems.ipynb #54b7b2cf
+# %% ../../nbs/core/problems.ipynb #54cd4375
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

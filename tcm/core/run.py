@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'save_tensors', 'load_tensors', 'migrated', 'StoredRun', 'Run']
 
-# %% ../../nbs/core/run.ipynb #ec3e9300
+# %% ../../nbs/core/run.ipynb #71acf243
 import hashlib
 import json
 import shutil

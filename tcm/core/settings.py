@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Part', 'setting', 'model_part', 'between', 'Settings']
 
-# %% ../../nbs/core/settings.ipynb #600f9173
+# %% ../../nbs/core/settings.ipynb #a21376c0
 import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self

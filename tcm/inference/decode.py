@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLOOR', 'Candidates', 'candidates', 'Decoding', 'rank', 'soft_nms', 'pick', 'decode']
 
-# %% ../../nbs/07_decoding.ipynb #67d72f33
+# %% ../../nbs/07_decoding.ipynb #54d90b02
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ def soft_nms(
         scores[best] = -1
     return rows[picks], np.array(kept)
 
-# %% ../../nbs/07_decoding.ipynb #9029a52e
+# %% ../../nbs/07_decoding.ipynb #17d29204
 FLOOR = 0.003  # Lower scores add nothing to mAP
 
 
@@ -107,7 +107,7 @@ def pick(found: Candidates, decoding: Decoding, floor: float = FLOOR, class_free
     centres = found.anchors[rows].mean(axis=1)
     return pd.DataFrame({"label": labels, "start": starts, "end": ends, "score": scores, "centre": centres})
 
-
+# %% ../../nbs/07_decoding.ipynb #cdcf8cd3
 def decode(
     output: Output, threshold: float = FLOOR, classes: Sequence[str] | None = None, decoding: Decoding | None = None
 ) -> pd.DataFrame:

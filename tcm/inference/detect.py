@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['read_class_scores', 'with_video_classes', 'result_id', 'detect_files']
 
-# %% ../../nbs/inference/detect.ipynb #2f6c1525
+# %% ../../nbs/inference/detect.ipynb #31b37939
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,14 @@ def result_id(name: str, config: Mapping[str, Any]) -> str:
         return name.removeprefix("v_")
     return ids.get(name, name)
 
-# %% ../../nbs/inference/detect.ipynb #3c90f519
+# %% ../../nbs/inference/detect.ipynb #1e05c9e5
+def _outputs(out: Path, frame_scores: str | Path | None, names: Collection[str]) -> list[Path]:
+    outputs = detection_paths(out, names) + [frame_scores_path(frame_scores, name) for name in names if frame_scores]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise InputError(f"{out} is also the name of a file of per-frame scores. Choose another --out.")
+    return outputs
+
+# %% ../../nbs/inference/detect.ipynb #73cddcf0
 @on_device
 def detect_files(
     run: str | Path,
@@ -84,13 +91,8 @@ def detect_files(
             "--frame-scores needs the model's own classes, so it cannot go with --proposals or --class-scores."
         )
     detector, sources = Detector.load(run), find_inputs(inputs)
-    outputs = detection_paths(Path(out), sources) + [
-        frame_scores_path(frame_scores, name) for name in sources if frame_scores
-    ]
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise InputError(f"{out} is also the name of a file of per-frame scores. Choose another --out.")
     needed = [source.path for source in sources.values()] + [Path(class_scores or run), *run_files(run)]
-    claim(outputs, overwrite, needed)
+    claim(_outputs(Path(out), frame_scores, sources), overwrite, needed)
     if Path(out).suffix.lower() in (".eaf", ".boris") and (threshold == 0 or proposals or class_scores):
         raise InputError(
             f"{out} cannot hold rows of a class that overlap. Leave out --all, --proposals and --class-scores."

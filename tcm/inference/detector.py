@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Scanner', 'check_length', 'Reader', 'Detector', 'join']
 
-# %% ../../nbs/inference/detector.ipynb #ca6eb88d
+# %% ../../nbs/inference/detector.ipynb #b73766e7
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #727ca121
+# %% ../../nbs/inference/evaluate.ipynb #dd462e92
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

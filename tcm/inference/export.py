@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_onnx', 'export']
 
-# %% ../../nbs/inference/export.ipynb #ad8192c6
+# %% ../../nbs/inference/export.ipynb #4bd66f54
 import importlib.util
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ from .detector import Detector
 from .recognizer import Recognizer
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #ffa4c188
+# %% ../../nbs/inference/export.ipynb #5cc807ad
 def write_onnx(
     model: nn.Module,
     inputs: dict[str, Tensor],
@@ -53,9 +53,7 @@ def _detector_inputs(detector: Detector) -> dict[str, Tensor]:
 
 def export(run: str | Path, out: str | Path, overwrite: bool = False) -> None:
     "What `tcm export` does."
-    if Path(out).suffix.lower() != ".onnx":
-        raise InputError(f"{out} must end in .onnx.")
-    claim([Path(out)], overwrite)
+    claim([Path(out)], overwrite, suffixes=[".onnx"])
     config = read_config(Path(run), "detector", "recognizer")
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("Exporting needs the onnx extra. In a clone of tcm, run: pip install '.[onnx]'")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract']
 
-# %% ../../nbs/inference/extract.ipynb #5336a21b
+# %% ../../nbs/inference/extract.ipynb #e789f73a
 import os
 import shutil
 from collections.abc import Iterable

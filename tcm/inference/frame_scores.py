@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['anchor_support', 'paint_scores']
 
-# %% ../../nbs/inference/frame_scores.ipynb #1c14c2f9
+# %% ../../nbs/inference/frame_scores.ipynb #41bebe38
 import numpy as np
 import pandas as pd
 import torch

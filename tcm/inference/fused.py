@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedConv', 'can_fuse', 'FusedDMT', 'FusedBlock', 'fuse']
 
-# %% ../../nbs/inference/fused.ipynb #ec7abd63
+# %% ../../nbs/inference/fused.ipynb #acbe80e8
 import platform
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ from torch.nn.utils import fuse_linear_bn_eval
 
 from ..core.devices import has_bfloat16
 from ..dmt import DMT
-from ..dmtnet import fold_norms
+from .networks import fold_norms
 
 # %% ../../nbs/inference/fused.ipynb #5
 class FusedConv(nn.Module):
@@ -60,7 +60,7 @@ def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
         x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _operators_agree(dtype)
     )
 
-# %% ../../nbs/inference/fused.ipynb #7
+# %% ../../nbs/inference/fused.ipynb #ecbf2b3e
 class FusedDMT(nn.Module):
     "A whole `DMT` whose attention norm is folded. It works in place, on channels-last memory."
 
@@ -76,13 +76,13 @@ class FusedDMT(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         (n_frames, groups, size), (bias, squeeze, expand, kernel_bias, first, second) = self.sizes, self.weights
         clips = x.permute(0, 2, 3, 1).view(len(x) // n_frames, n_frames, -1, x.shape[1])  # pixels on the third axis
-        summary, share, width = clips.sum(2), 1 / clips.shape[2], groups * size  # `mean` would copy bfloat16
+        summary, per_pixel, width = clips.sum(2), 1 / clips.shape[2], groups * size  # `mean` would copy bfloat16
         taps = functional.pad(summary, (0, 0, 1, 1)).unfold(1, 3, 1).reshape(len(x), -1)
-        gate = torch.addmm(bias, taps, squeeze, alpha=share).relu_().mm(expand).sigmoid_()
+        gate = torch.addmm(bias, taps, squeeze, alpha=per_pixel).relu_().mm(expand).sigmoid_()
         gate = gate.view(-1, n_frames, 1, x.shape[1])
         own_gate, own = gate.narrow(3, 0, width), clips.narrow(3, 0, width)
         histories = summary.narrow(2, 0, width).mul_(own_gate[:, :, 0]).view(-1, n_frames, groups, size)
-        hidden = torch.baddbmm(kernel_bias, histories.permute(2, 0, 3, 1).flatten(1, 2), first, alpha=share).relu_()
+        hidden = torch.baddbmm(kernel_bias, histories.permute(2, 0, 3, 1).flatten(1, 2), first, alpha=per_pixel).relu_()
         kernels = hidden.bmm(second).mT.softmax(1).view(groups, 3, -1, size)
         before, now, after = kernels.permute(1, 2, 0, 3).reshape(3, -1, 1, 1, width).unbind()
         gated = own * own_gate

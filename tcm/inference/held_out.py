@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #31f49fe3
+# %% ../../nbs/inference/held_out.ipynb #ccb8cbdb
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode_pictures', 'LearnedExtractor']
 
-# %% ../../nbs/inference/learned.ipynb #6db76b98
+# %% ../../nbs/inference/learned.ipynb #b2719cf0
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['own_seams', 'step_runs', 'run_pieces', 'add_long_actions']
 
-# %% ../../nbs/inference/long_actions.ipynb #b7ed952a
+# %% ../../nbs/inference/long_actions.ipynb #8f27e53b
 from collections.abc import Sequence
 
 import numpy as np

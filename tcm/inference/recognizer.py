@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #d0da22cf
+# %% ../../nbs/inference/recognizer.ipynb #4b20ae80
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,13 +22,14 @@ from ..core.errors import InputError, counted, listing, log, progress, reading
 from ..core.files import Paths, as_paths, checksum, table_text
 from ..core.outputs import claim, run_files, write_output
 from ..core.run import Run
-from ..dmtnet import normalise, rebuild
+from ..dmtnet import normalise
 from .fused import fuse
+from .networks import rebuild
 from .views import View, fixed_views, parse_views, read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips
 from ..io.labels.table import LabelOptions
-from ..io.names import name_key
+from ..io.names import spelled_as
 from ..metrics.clips import accuracies
 
 # %% ../../nbs/inference/recognizer.ipynb #ac076ff9
@@ -95,7 +96,7 @@ class Recognizer:
         "Every class for each clip, or the `top` few, best first."
         return best_first(self.scores(videos, views), top)
 
-# %% ../../nbs/inference/recognizer.ipynb #189949f3
+# %% ../../nbs/inference/recognizer.ipynb #327292f0
 def _labels_of(paths: dict[str, Path], labelled: pd.DataFrame) -> pd.DataFrame:
     "The `label` and `sha256` of each of the clips that has a label, by name."
     label_of = dict(zip(labelled["path"].map(Path.resolve), labelled["label"]))
@@ -113,8 +114,7 @@ def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[s
         log.warning(f"These clips have no label, and are not scored: {listing(scores.index.difference(known))}.")
     if len(unseen) < len(known):
         log.warning(f"{len(known) - len(unseen):,} of these clips were trained on, and are not scored.")
-    spelled = {name_key(name): name for name in scores.columns}
-    truth = labelled["label"][unseen].map(lambda label: spelled.get(name_key(label), label))
+    truth = pd.Series(spelled_as(labelled["label"][unseen], scores.columns), unseen)
     if strange := set(truth) - set(scores.columns):
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})

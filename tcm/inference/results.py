@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUT_OF_FOLD', 'Results', 'out_of_fold']
 
-# %% ../../nbs/inference/results.ipynb #172bb8db
+# %% ../../nbs/inference/results.ipynb #742cd21c
 from pathlib import Path
 from typing import Any, NamedTuple
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/inference/steps.ipynb #ca9c3e5a
+# %% ../../nbs/inference/steps.ipynb #2776a621
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator

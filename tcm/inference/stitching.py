@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['window_hop', 'Average', 'merge_windows', 'score_stretch', 'Scan', 'find_actions']
 
-# %% ../../nbs/inference/stitching.ipynb #9b996bcb
+# %% ../../nbs/inference/stitching.ipynb #837d85cf
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache

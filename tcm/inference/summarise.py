@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #b600e924
+# %% ../../nbs/inference/summarise.ipynb #e0a62919
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -98,7 +98,7 @@ def _totals(labels: Labels, durations: dict[str, float], seconds: float) -> pd.D
     table = totals(bouts, within(marked_spans(labels.table), last_ends | lengths), grid, seconds)
     return table.assign(watched_seconds=table["watched_seconds"].mask(table["video"].isin(unknown)))
 
-# %% ../../nbs/inference/summarise.ipynb #5c14ded2
+# %% ../../nbs/inference/summarise.ipynb #aa401b9c
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, or detections
     inputs: Inputs | None = None,
@@ -114,10 +114,8 @@ def summarise(
     if bin_seconds is not None and not 0 < bin_seconds < math.inf:
         raise InputError(f"--bin must be above zero, not {bin_seconds}.")
     if out is not None:
-        if Path(out).suffix.lower() != ".csv":
-            raise InputError(f"{out} must end in .csv.")
         needed = [] if isinstance(given, pd.DataFrame) else find_files(given, [".csv"])
-        claim([Path(out)], overwrite, needed + [source.path for source in sources.values()])
+        claim([Path(out)], overwrite, needed + [source.path for source in sources.values()], suffixes=[".csv"])
     table = _totals(*_read(given, sources, options, rate, time_axis), bin_seconds or math.inf)
     if out is not None:
         write_output(out, table_text(table.round(3), float_format="%.12g"), overwrite)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_video_model', 'VideoModel']
 
-# %% ../../nbs/inference/video_models.ipynb #e6c6fdd8
+# %% ../../nbs/inference/video_models.ipynb #225baa22
 import importlib.util
 import json
 import re

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['split_clips', 'segment_clips', 'clip_dataset']
 
-# %% ../../nbs/io/clip_dataset.ipynb #f19891a7
+# %% ../../nbs/io/clip_dataset.ipynb #c9c04713
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path

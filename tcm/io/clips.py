@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'clip_names', 'read_list', 'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #9544b690
+# %% ../../nbs/io/clips.ipynb #aac28484
 import copy
 import hashlib
 import re

@@ -7,7 +7,7 @@ __all__ = ['Inputs', 'INPUT_SUFFIXES', 'find_inputs', 'is_video', 'fingerprint',
            'note_brief_classes', 'match_inputs', 'hold_out', 'drop_leaks', 'assign_splits', 'Dataset', 'Matched',
            'match_and_split', 'open_dataset', 'feature_dataset', 'open_like', 'check']
 
-# %% ../../nbs/io/dataset.ipynb #b3263d42
+# %% ../../nbs/io/dataset.ipynb #fae399a8
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +46,7 @@ from .presets import detection_preset
 from .splits import FIRST_RUN, Lineage, held_out, leaked_copies
 from .video import VIDEO_SUFFIXES, survey
 
-# %% ../../nbs/io/dataset.ipynb #7b6b3fe7
+# %% ../../nbs/io/dataset.ipynb #eab30d9e
 Inputs = Paths | Mapping[str, Any]
 INPUT_SUFFIXES = FEATURE_SUFFIXES + VIDEO_SUFFIXES
 
@@ -83,7 +83,7 @@ def input_duration(source: Source, rate: float | None = None) -> float:
         return survey(source.path, warn=False).end
     return FeatureSet({"": source}, fixed_rate(rate), time_axis=0, memory=0, rate=rate).durations()[""]
 
-
+# %% ../../nbs/io/dataset.ipynb #0d596362
 def clock_rule(
     rate: float | None,
     preset: str | None,
@@ -170,7 +170,7 @@ def match_inputs(
     labels.table = labels.table[labels.table["video"].isin(list(sources))]
     return labels, {name: sources[name] for name in labels.videos()}
 
-# %% ../../nbs/io/dataset.ipynb #6711ef00
+# %% ../../nbs/io/dataset.ipynb #4ec61e32
 def hold_out(
     labels: Labels, videos: Iterable[str], split: str, fraction: float, fingerprints: Mapping[str, str]
 ) -> None:
@@ -187,20 +187,25 @@ def drop_leaks(labels: Labels, fingerprints: Mapping[str, str]) -> None:
     labels.table = labels.table[~labels.table["video"].isin(list(leaked))]
 
 
+def _named_in(clips: Iterable[str], videos: Iterable[str]) -> set[str]:
+    names = "\n".join(["", *(Path(name).name for name in clips), ""])
+    return {video for video in videos if not video.isdigit() and any(f"\n{video}{mark}" in names for mark in "\n_-. ")}
+
+
 def _check_extractor(labels: Labels, fingerprints: Mapping[str, str], seen: Mapping[str, str], folds: bool) -> None:
-    contents, names = set(seen.values()), "\n".join(["", *(Path(name).name for name in seen), ""])
+    contents, named = set(seen.values()), _named_in(seen, labels.videos())
     for video in labels.videos() if folds else labels.videos("val") + labels.videos("test"):
         if fingerprints[video] in contents:
             fix = "--folds holds out every video." if folds else "Train that on clips of training videos only."
             message = f"it is held out, but the extractor was trained on it. {fix}"
             labels.problems.append(Problem(video, message, True))
-        elif not video.isdigit() and any(f"\n{video}{mark}" in names for mark in "\n_-. "):
+        elif video in named:
             message = (
                 "the extractor was trained on clips with this name. If they are cut from it, its score is too good."
             )
             labels.problems.append(Problem(video, message))
 
-# %% ../../nbs/io/dataset.ipynb #0aacb5ca
+# %% ../../nbs/io/dataset.ipynb #e436c637
 def assign_splits(
     labels: Labels,
     fingerprints: Mapping[str, str],
@@ -215,6 +220,7 @@ def assign_splits(
     table, replacement, contents = labels.table, detection_preset(preset).validation_is, set((seen or {}).values())
     learned, tested = lineage.among(fingerprints)
     fresh = {video for video in labels.videos() if fingerprints[video] not in contents} - learned
+    fresh = fresh - _named_in(seen or {}, fresh) or fresh
     if (table["split"] == "").all() and set(recorded or {}) == set(labels.videos()):
         table["split"] = table["video"].map(dict(recorded or {}))
     elif (table["split"] == "").all():
@@ -227,7 +233,7 @@ def assign_splits(
     drop_leaks(labels, fingerprints)
     _check_extractor(labels, fingerprints, seen or {}, folds)
     if validation and not folds and not labels.videos("val"):
-        hold_out(labels, set(labels.videos("train")) - learned, "val", validation, fingerprints)
+        hold_out(labels, fresh & set(labels.videos("train")), "val", validation, fingerprints)
     if not (labels.settle().segments["split"] == "train").any():
         present = listing(f"{len(labels.videos(name))} in {name}" for name in sorted(labels.table["split"].unique()))
         raise InputError(f"No training video has both a file and a labelled action. The videos are: {present}.")
@@ -425,7 +431,7 @@ def _summary(labels: Labels, durations: Mapping[str, float]) -> dict[str, Any]:
         "problems": [problem._asdict() for problem in dict.fromkeys(labels.problems)],
     }
 
-# %% ../../nbs/io/dataset.ipynb #f87d6fed
+# %% ../../nbs/io/dataset.ipynb #fdb5ba95
 def check(
     labels: str | Path | pd.DataFrame,
     inputs: Inputs | None = None,
@@ -439,11 +445,12 @@ def check(
     "What `tcm check` prints."
     options = detection_preset(preset).label_options(options)
     if out is not None:
-        if Path(out).suffix.lower() != ".csv":
-            raise InputError(f"{out} must end in .csv.")
         needed = [source.path for source in find_inputs(inputs, []).values()] if inputs is not None else []
         claim(
-            [Path(out)], overwrite, needed + ([] if isinstance(labels, pd.DataFrame) else find_files(labels, [".csv"]))
+            [Path(out)],
+            overwrite,
+            needed + ([] if isinstance(labels, pd.DataFrame) else find_files(labels, [".csv"])),
+            suffixes=[".csv"],
         )
     if inputs is None:
         read = read_labels(labels, options)

@@ -6,7 +6,7 @@
 __all__ = ['DETECTION_COLUMNS', 'subtitles', 'detection_paths', 'write_detections', 'read_detections', 'is_long_list',
            'frame_scores_path', 'write_frame_scores', 'score_columns', 'FrameScores']
 
-# %% ../../nbs/io/detections.ipynb #0267b5f7
+# %% ../../nbs/io/detections.ipynb #bc898311
 import html
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'as_matrix', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources',
-           'in_order', 'fixed_rate', 'FeatureSet']
+           'in_order', 'fixed_rate', 'Shelved', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #c4beec79
+# %% ../../nbs/io/feature_files.ipynb #c728aaee
 import copy
 import hashlib
 import json
@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, Self
 from zipfile import ZipFile
 
 import h5py
@@ -369,9 +369,53 @@ class _Shelf:
         kept = self.arrays[name]
         return Source(kept).read().values if isinstance(kept, Path) else kept
 
-# %% ../../nbs/io/feature_files.ipynb #6a943e75
-class FeatureSet(Mapping[str, Features]):
+# %% ../../nbs/io/feature_files.ipynb #651d3c76
+class Shelved(Mapping[str, Features]):
     "Maps the names of videos to their `Features`."
+
+    sources: dict[str, Source]
+    _shelf: _Shelf
+    turned: dict[str, bool]
+    lengths: dict[str, int]
+    clocks: dict[str, Clock]
+    sidecars: dict[str, Any]
+    channels: int
+
+    def __getitem__(self, name: str) -> Features:
+        values = self._shelf.get(name)
+        return Features(
+            values.T if self.turned[name] else values, self.clocks[name], self.sidecars[name].get("duration")
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sources)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @property
+    def in_memory(self) -> bool:
+        return not any(isinstance(kept, Path) for kept in self._shelf.arrays.values())
+
+    def durations(self) -> dict[str, float]:
+        return {
+            name: self.sidecars[name].get("duration") or self.clocks[name].seconds(self.lengths[name]) for name in self
+        }
+
+    def transformed(self, transform: Callable[[Features], Features]) -> Self:
+        "The same videos, with other features that are worked out once."
+        other = copy.copy(self)
+        other._shelf, other.turned, other.lengths, other.clocks, other.sidecars = _Shelf(1e9), {}, {}, {}, {}
+        for name in self:
+            features = transform(self[name])
+            other._shelf.put(name, features.values, Path("derived"), alone=False)
+            other.turned[name], other.lengths[name], other.clocks[name] = False, len(features.values), features.clock
+            other.sidecars[name], other.channels = {"duration": features.duration}, features.values.shape[1]
+        return other
+
+# %% ../../nbs/io/feature_files.ipynb #389a8b19
+class FeatureSet(Shelved):
+    "The features in these `sources`."
 
     def __init__(
         self,
@@ -450,38 +494,6 @@ class FeatureSet(Mapping[str, Features]):
         self.turned[name] = shape[0] == self.channels and not upright
         self.lengths[name] = shape[self.turned[name]]
         self.clocks[name] = self._clock(name, self.lengths[name])
-
-    def __getitem__(self, name: str) -> Features:
-        values = self._shelf.get(name)
-        return Features(
-            values.T if self.turned[name] else values, self.clocks[name], self.sidecars[name].get("duration")
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sources)
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    @property
-    def in_memory(self) -> bool:
-        return not any(isinstance(kept, Path) for kept in self._shelf.arrays.values())
-
-    def durations(self) -> dict[str, float]:
-        return {
-            name: self.sidecars[name].get("duration") or self.clocks[name].seconds(self.lengths[name]) for name in self
-        }
-
-    def transformed(self, transform: Callable[[Features], Features]) -> "FeatureSet":
-        "The same videos, with other features that are worked out once."
-        other = copy.copy(self)
-        other._shelf, other.turned, other.lengths, other.clocks, other.sidecars = _Shelf(1e9), {}, {}, {}, {}
-        for name in self:
-            features = transform(self[name])
-            other._shelf.put(name, features.values, Path("derived"), alone=False)
-            other.turned[name], other.lengths[name], other.clocks[name] = False, len(features.values), features.clock
-            other.sidecars[name], other.channels = {"duration": features.duration}, features.values.shape[1]
-        return other
 
     def common_clock(self) -> Clock | None:
         "The clock that all the videos share, if any. Where a table's own rows begin says nothing of other files."

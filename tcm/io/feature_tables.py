@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['holds_labels', 'read_cells', 'Stored', 'Selection', 'table_features', 'frame_cells']
 
-# %% ../../nbs/io/feature_tables.ipynb #4a6d0dce
+# %% ../../nbs/io/feature_tables.ipynb #6d914f98
 import csv
 import io
 import re

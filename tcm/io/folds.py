@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linked_videos', 'deal', 'block_edges', 'plan_folds', 'restricted']
 
-# %% ../../nbs/io/folds.ipynb #c5a9290f
+# %% ../../nbs/io/folds.ipynb #dc5554dd
 from collections.abc import Mapping
 from dataclasses import replace
 

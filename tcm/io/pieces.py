@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'Pieces', 'watched_part', 'prepared_part']
 
-# %% ../../nbs/io/pieces.ipynb #8953349f
+# %% ../../nbs/io/pieces.ipynb #9f01b030
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOST', 'Column', 'tracks', 'is_pose', 'line_up', 'table_tracks', 'holds_tracks', 'read_tracks', 'array_tracks']
 
-# %% ../../nbs/io/pose_files.ipynb #ec14d23d
+# %% ../../nbs/io/pose_files.ipynb #a523e84f
 import io
 import json
 import math

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETECTION_PRESETS', 'Choice', 'spread_clock', 'thumos_clock', 'DetectionPreset', 'choose', 'detection_preset']
 
-# %% ../../nbs/io/presets.ipynb #c68e7236
+# %% ../../nbs/io/presets.ipynb #6b45edbc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar

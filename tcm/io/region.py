@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Crop', 'Region', 'parse_crop', 'place_crop']
 
-# %% ../../nbs/io/region.ipynb #618fb012
+# %% ../../nbs/io/region.ipynb #8d3c4295
 import math
 import re
 from collections.abc import Mapping

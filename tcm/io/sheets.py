@@ -6,7 +6,7 @@
 __all__ = ['Rank', 'WORKBOOK_SUFFIXES', 'OTHER_WORKBOOKS', 'read_text', 'header_key', 'names', 'Sheet', 'text_sheets',
            'read_sheets']
 
-# %% ../../nbs/io/sheets.ipynb #ca527095
+# %% ../../nbs/io/sheets.ipynb #3082ce8e
 import csv
 import datetime
 import io

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'FIRST_RUN', 'draw', 'copies', 'held_out', 'leaked_copies', 'Lineage']
 
-# %% ../../nbs/io/splits.ipynb #fa4083f4
+# %% ../../nbs/io/splits.ipynb #21c2ccc8
 import hashlib
 import re
 from collections import Counter, defaultdict

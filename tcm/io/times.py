@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECONDS_IN', 'COULD_BE_THOUSANDS', 'split_unit', 'as_number', 'parse_times', 'in_seconds']
 
-# %% ../../nbs/io/times.ipynb #fada27fa
+# %% ../../nbs/io/times.ipynb #36b7ac60
 import re
 
 import numpy as np

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Media', 'elan_document', 'boris_project']
 
-# %% ../../nbs/io/tool_files.ipynb #2896ab9b
+# %% ../../nbs/io/tool_files.ipynb #b9843d92
 import datetime
 import json
 import mimetypes

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
            'read_frames', 'Extent', 'survey', 'measure', 'frames_at', 'was_misread', 'Header', 'has_sound',
-           'read_header', 'Sampler', 'write_video']
+           'read_header', 'check_rate', 'Sampler', 'write_video']
 
-# %% ../../nbs/io/video.ipynb #465cf7d5
+# %% ../../nbs/io/video.ipynb #4f940d04
 import heapq
 import math
 import re
@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
@@ -82,13 +83,13 @@ def _read_picture(path: Path) -> av.VideoFrame:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
 
-# %% ../../nbs/io/video.ipynb #4f54d3b3
+# %% ../../nbs/io/video.ipynb #ad6e9646
 @lru_cache(8)
 def _cropper(width: int, height: int, pixels: str, box: tuple[float, ...], thread: int) -> Any:
     "A filter for frames of one kind. Two threads must not share one."
     x, y, x_end, y_end = (round(side * place) for side, place in zip((width, height) * 2, box))
     x, y = x // 2 * 2, y // 2 * 2  # colour is stored for pairs of pixels, and a cut between them garbles some formats
-    graph = av.filter.Graph()
+    graph = Graph()
     source = graph.add_buffer(width=width, height=height, format=av.VideoFormat(pixels), time_base=Fraction(1))
     crop = graph.add("crop", f"w={max(1, x_end - x)}:h={max(1, y_end - y)}:x={x}:y={y}:exact=1")
     graph.link_nodes(source, crop, graph.add("buffersink")).configure()
@@ -170,7 +171,7 @@ def _file_start(container: Any) -> float | None:
         return None
     return max(0.0, min(starts))  # sound before zero only primes its decoder
 
-# %% ../../nbs/io/video.ipynb #e9e0f5c4
+# %% ../../nbs/io/video.ipynb #1605fae3
 def _decode(path: Path, container: Any, stream: Any) -> Iterator[av.VideoFrame]:
     last, packets_since_fault, fault_time = None, None, 0.0
     for packet, lost in _packets(container, stream):
@@ -198,7 +199,7 @@ def _in_time_order(frames: Iterable[av.VideoFrame], depth: int) -> Iterator[tupl
     for frame in chain(frames, [None] * depth):
         if frame is not None:
             waiting.append(frame)
-            if frame.pts is not None:
+            if frame.time is not None:
                 heapq.heappush(times, frame.time)
         if waiting and (frame is None or len(waiting) > depth):
             yield heapq.heappop(times) if times else None, waiting.popleft()
@@ -243,7 +244,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         check_limit(path, "pixels in a frame", streams[0].codec_context.width * streams[0].codec_context.height)
         yield container, streams[0]
 
-# %% ../../nbs/io/video.ipynb #a32b52fa
+# %% ../../nbs/io/video.ipynb #32dfa9d6
 def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
     "Every frame in viewing order. With `near`, frames that end before that second may be left out."
     path = Path(path)
@@ -259,7 +260,7 @@ def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
         if near <= 0 or not container.format.name.startswith(("mov", "matroska")):
             yield from _timed(path, container, stream, origin)
             return
-        earliest = next(_decode(path, container, stream)).time
+        earliest = next(_decode(path, container, stream)).time or 0.0
         origin = earliest if origin is None else min(origin, earliest)
         container.seek(int((origin + near) / (stream.time_base or 1)), stream=stream)
         frames = _timed(path, container, stream, origin)
@@ -381,7 +382,13 @@ def read_header(path: Path) -> Header:
     rate = stated if abs(stated * period - 1) < 0.05 or 1 / period < stated <= 240 else 1 / max(float(period), 1e-3)
     return Header(*first.size(), rate, seconds or survey(path, warn=False).end)
 
-# %% ../../nbs/io/video.ipynb #813a837f
+# %% ../../nbs/io/video.ipynb #6d70be90
+def check_rate(rate: float | None) -> None:
+    "Of the steps that a user asks of a video."
+    if rate is not None and not 0 < rate <= 1000:
+        raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
+
+
 class Sampler:
     "Iterates over the frames at `(i + 0.5) / rate` seconds. `duration` grows as the video is read."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTHING', 'confusion', 'time_tally', 'kappa', 'f1', 'class_kappa', 'Tallies', 'tally', 'agreement']
 
-# %% ../../nbs/metrics/agreement.ipynb #7284d1b8
+# %% ../../nbs/metrics/agreement.ipynb #3192d29e
 from dataclasses import dataclass
 from typing import Any
 

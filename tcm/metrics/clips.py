@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_recall', 'accuracies', 'confusion', 'class_variance']
 
-# %% ../../nbs/metrics/clips.ipynb #352decc4
+# %% ../../nbs/metrics/clips.ipynb #3e8c1fee
 import numpy as np
 import pandas as pd
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERDICTS', 'verdicts', 'class_table', 'recall_by_length']
 
-# %% ../../nbs/metrics/diagnosis.ipynb #e7eb4c45
+# %% ../../nbs/metrics/diagnosis.ipynb #f54f5428
 import numpy as np
 import pandas as pd
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rule', 'average_precision', 'scored_moments', 'paint', 'frame_ap']
 
-# %% ../../nbs/metrics/frames.ipynb #c5fd5de1
+# %% ../../nbs/metrics/frames.ipynb #b45c13f8
 from collections.abc import Mapping
 from typing import Literal
 

@@ -6,7 +6,7 @@
 __all__ = ['SEGMENT_PROTOCOLS', 'LIST_PROTOCOLS', 'Protocol', 'choose_split', 'watched_only', 'truth_of', 'score_detections',
            'score_frames', 'scored_time', 'tally_watched', 'score_bouts']
 
-# %% ../../nbs/metrics/protocols.ipynb #758d9d3f
+# %% ../../nbs/metrics/protocols.ipynb #66407d37
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
@@ -18,7 +18,7 @@ from ..core.errors import InputError, counted, listing, log
 from ..io.detections import is_long_list
 from ..io.labels.table import COLUMNS, Labels
 from ..io.labels.watched import Watched, cut_to, known_lengths, marked_spans, seconds_in, union, within
-from ..io.names import match_names, name_key
+from ..io.names import match_names, spelled_as
 from ..io.presets import choose
 from ..io.splits import SPLITS
 from .agreement import Tallies, agreement, tally
@@ -88,13 +88,14 @@ def _on_videos(labels: Labels, found: pd.DataFrame, videos: list[str], strays_ar
         log.warning(f"{fate}: {counted((~inside).sum(), 'detection')} on {others}.")
     return found if strays_are_false else found[inside]
 
-# %% ../../nbs/metrics/protocols.ipynb #45efed49
+# %% ../../nbs/metrics/protocols.ipynb #97218ba7
 def _class_names(found: Iterable[str], labels: Labels) -> dict[str, str]:
     "Results' class names, spelled as in the labels."
-    known, found = {name_key(name): name for name in labels.segments["label"].unique()}, list(found)
-    if found and not any(name_key(name) in known for name in found):
-        raise InputError(f"The results name {listing(found)}, but the labels name {listing(known.values())}.")
-    return {name: known.get(name_key(name), name) for name in found}
+    known, found = labels.segments["label"].unique().tolist(), list(found)
+    spelled = dict(zip(found, spelled_as(found, known)))
+    if found and not set(spelled.values()) & set(known):
+        raise InputError(f"The results name {listing(found)}, but the labels name {listing(known)}.")
+    return spelled
 
 
 def _by_class(ap: pd.Series, seen: Iterable[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OVERLAPS', 'one_at_a_time', 'edit_score', 'video_scores', 'segmentation_scores']
 
-# %% ../../nbs/metrics/segmentation.ipynb #28ede804
+# %% ../../nbs/metrics/segmentation.ipynb #a26bbc98
 from collections.abc import Sequence
 
 import numpy as np

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIOUS', 'temporal_iou', 'overlapping_pairs', 'match', 'segment_ap', 'f1_curve', 'average_recall']
 
-# %% ../../nbs/06_map.ipynb #220dadac
+# %% ../../nbs/06_map.ipynb #2c7a13fe
 from collections.abc import Sequence
 
 import numpy as np

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'merge_overlaps', 'split_at_bins', 'totals']
 
-# %% ../../nbs/metrics/totals.ipynb #636527fe
+# %% ../../nbs/metrics/totals.ipynb #9202df1b
 import math
 from collections.abc import Sequence
 

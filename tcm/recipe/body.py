@@ -6,7 +6,7 @@
 __all__ = ['Skeleton', 'length', 'body_length', 'velocity', 'root', 'direction', 'along_and_across', 'own_features',
            'social_features', 'picture_features', 'describe', 'BodyScaler']
 
-# %% ../../nbs/recipe/body.ipynb #64c1c96c
+# %% ../../nbs/recipe/body.ipynb #cc859733
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WEAKEST', 'best_path', 'Bout', 'track_bouts', 'clear_of', 'close_pauses', 'join_touching', 'find_bouts']
 
-# %% ../../nbs/recipe/bouts.ipynb #7d8cd6e8
+# %% ../../nbs/recipe/bouts.ipynb #087cffb4
 from collections.abc import Sequence
 from typing import NamedTuple
 

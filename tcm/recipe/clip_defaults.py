@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL', 'SMALL', 'TINY', 'TRIAL_UPDATES', 'model_defaults', 'skill', 'is_clear', 'recognizer_defaults', 'clip_region']
 
-# %% ../../nbs/recipe/clip_defaults.ipynb #f7bf7519
+# %% ../../nbs/recipe/clip_defaults.ipynb #778364cd
 import math
 from typing import Any
 

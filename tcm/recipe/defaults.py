@@ -7,7 +7,7 @@ __all__ = ['CLEAR', 'brief_lengths', 'brief_classes', 'class_weights', 'time_ste
            'is_clear', 'channel_dropout', 'augmentation', 'training_length', 'optimiser', 'touching_classes',
            'detector_defaults', 'find_body', 'fit_scaler']
 
-# %% ../../nbs/recipe/defaults.ipynb #bec953b9
+# %% ../../nbs/recipe/defaults.ipynb #d2a051a1
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ethogram', 'classes_together', 'into_tracks', 'has_order', 'pause_rule', 'find_ethogram']
 
-# %% ../../nbs/recipe/ethogram.ipynb #390c35b3
+# %% ../../nbs/recipe/ethogram.ipynb #7301055b
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

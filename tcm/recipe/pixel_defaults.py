@@ -6,7 +6,7 @@
 __all__ = ['step_rate', 'samples_per_step', 'frame_size', 'fits_cache', 'affordable_size', 'picture_shape', 'appearance_skill',
            'choose_encoder', 'pixel_defaults']
 
-# %% ../../nbs/recipe/pixel_defaults.ipynb #399ec379
+# %% ../../nbs/recipe/pixel_defaults.ipynb #a3a992a9
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETECTION_SETTINGS', 'RECOGNITION_SETTINGS']
 
-# %% ../../nbs/recipe/presets.ipynb #bb2fef68
+# %% ../../nbs/recipe/presets.ipynb #5e68710a
 from typing import Any
 
 # %% ../../nbs/recipe/presets.ipynb #75fc6487

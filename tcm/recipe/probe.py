@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stretches', 'sample_stretches', 'labelled_steps', 'probe_skill']
 
-# %% ../../nbs/recipe/probe.ipynb #ac52a3ca
+# %% ../../nbs/recipe/probe.ipynb #6540c59e
 import math
 from collections.abc import Mapping, Sequence
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Statistics', 'draw_moments', 'read_moments', 'moving_region', 'input_statistics']
 
-# %% ../../nbs/recipe/scene.ipynb #77df3ce1
+# %% ../../nbs/recipe/scene.ipynb #dfb6f9b1
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

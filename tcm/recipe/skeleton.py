@@ -6,7 +6,7 @@
 __all__ = ['mismatches', 'plausible_xs', 'follow_another', 'find_points', 'count_animals', 'unnamed_skeleton', 'named_skeleton',
            'in_spanning_order', 'loses_nothing', 'needs_picture', 'both_orders', 'are_alike']
 
-# %% ../../nbs/recipe/skeleton.ipynb #65ac53b6
+# %% ../../nbs/recipe/skeleton.ipynb #499064ff
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace

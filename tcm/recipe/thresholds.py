@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_threshold']
 
-# %% ../../nbs/recipe/thresholds.ipynb #de7d18ac
+# %% ../../nbs/recipe/thresholds.ipynb #96d6e9be
 import numpy as np
 import pandas as pd
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['carry_rows', 'new_actions', 'effort', 'Earlier', 'detector_keeps', 'check_inputs']
 
-# %% ../../nbs/train/earlier.ipynb #ba912a4c
+# %% ../../nbs/train/earlier.ipynb #5d72e952
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Train', 'scan_pieces', 'Scanned', 'cross_validate', 'add_folds']
 
-# %% ../../nbs/train/folds.ipynb #71391913
+# %% ../../nbs/train/folds.ipynb #8fccec09
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

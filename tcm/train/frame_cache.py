@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FrameCache', 'encoded']
 
-# %% ../../nbs/train/frame_cache.ipynb #0dd30ad0
+# %% ../../nbs/train/frame_cache.ipynb #1ee7e945
 import hashlib
 import json
 import math

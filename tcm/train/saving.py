@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoints', 'RunLearner', 'fit_run']
 
-# %% ../../nbs/train/saving.ipynb #70ffa7bc
+# %% ../../nbs/train/saving.ipynb #8a96e31c
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,7 +19,8 @@ from ..core.errors import InputError, counted, log, progress, reading
 from ..core.run import Run
 from ..core.settings import Settings
 from ..io.dataset import Dataset
-from .loop import Callback, ScheduledLearner
+from .loop import Callback
+from .processes import ParallelLearner
 
 # %% ../../nbs/train/saving.ipynb #2ac5a6a1
 class Checkpoints(Callback):
@@ -39,8 +40,8 @@ class Checkpoints(Callback):
             self.bar.set_postfix(self.history[-1], refresh=False)
             once(lambda: self.target.checkpoint(self.model, self.opt.opt, self.history))
 
-# %% ../../nbs/train/saving.ipynb #1e0b401e
-class RunLearner(ScheduledLearner):
+# %% ../../nbs/train/saving.ipynb #13605963
+class RunLearner(ParallelLearner):
     "What `detector_learner` and `recognizer_learner` return."
 
     def describe(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #d239291a
+# %% ../../nbs/train/video_dataset.ipynb #69237522
 import hashlib
 import shutil
 import tempfile
@@ -33,7 +33,7 @@ from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, cut_to, marked_spans, seconds_in, within
 from ..io.region import Region, place_crop
 from ..io.splits import FIRST_RUN, held_out
-from ..io.video import EXTRACTION_RATE, Header, read_header, survey
+from ..io.video import EXTRACTION_RATE, Header, check_rate, read_header, survey
 from ..metrics.frames import paint
 from ..recipe import pixel_defaults as rules
 from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
@@ -249,7 +249,7 @@ def _read_videos(
     log.info(f"Encoder: learned, on {reader.size[1]} x {reader.size[0]} pixels, at {reader.rate:.4g} steps a second.")
     return _cached(matched, footage, reader, folder / Run.CACHE)
 
-# %% ../../nbs/train/video_dataset.ipynb #8e3f7b4a
+# %% ../../nbs/train/video_dataset.ipynb #b9fc334a
 def video_dataset(
     inputs: Inputs,
     labels: Any,
@@ -290,8 +290,7 @@ def video_dataset(
         return open_dataset(matched, matched.sources, rate, time_axis, earlier.config if earlier else None)
     if len(videos) < len(matched.sources):
         raise InputError(f"The inputs are partly features and partly videos ({listing(videos, 3)}). Give one kind.")
-    if rate is not None and not 0 < rate <= 1000:
-        raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
+    check_rate(rate)
 
     def read(folder: Path) -> Dataset:
         if earlier:

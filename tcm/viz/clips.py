@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_confusion', 'clip_activation', 'plot_clip_cam', 'plot_gain']
 
-# %% ../../nbs/viz/clips.ipynb #f7870e0e
+# %% ../../nbs/viz/clips.ipynb #e8e5d8c0
 from pathlib import Path
 from typing import Any
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_histories', 'plot_classes', 'plot_verdicts', 'plot_lengths']
 
-# %% ../../nbs/viz/curves.ipynb #8ad3b51d
+# %% ../../nbs/viz/curves.ipynb #a5603fd7
 import math
 from collections.abc import Mapping, Sequence
 

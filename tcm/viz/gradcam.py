@@ -6,7 +6,7 @@
 __all__ = ['class_activation', 'agreement', 'plot_heat', 'activation', 'feature_gradient', 'has_activation',
            'extractor_activation', 'encoder_activation', 'detection_activation', 'plot_detection_cam']
 
-# %% ../../nbs/viz/gradcam.ipynb #0f80d13b
+# %% ../../nbs/viz/gradcam.ipynb #7a7098e2
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scored', 'render']
 
-# %% ../../nbs/viz/page.ipynb #5a959940
+# %% ../../nbs/viz/page.ipynb #88eb396a
 import base64
 import io
 import warnings

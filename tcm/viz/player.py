@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLOURS', 'PLAYER', 'timeline']
 
-# %% ../../nbs/viz/player.ipynb #b0fd0a80
+# %% ../../nbs/viz/player.ipynb #19d260d4
 import math
 from pathlib import Path
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #a111269d
+# %% ../../nbs/viz/report.ipynb #c13b5d3c
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from ..io.labels.read import load_truth, name_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.watched import complement, cut_to, marked_spans, within
-from ..io.names import match_names, name_key
+from ..io.names import match_names, spelled_as
 from ..io.presets import detection_preset
 from ..io.video import VIDEO_SUFFIXES
 from ..metrics.protocols import choose_split, truth_of
@@ -36,7 +36,7 @@ from .page import render, scored
 from .player import timeline
 from .timeline import plot_region
 
-# %% ../../nbs/viz/report.ipynb #3919e96a
+# %% ../../nbs/viz/report.ipynb #6bde167f
 def _choose(
     run: Path, sources: dict[str, Source], labels: Any, split: str | None, options: LabelOptions | None
 ) -> tuple[Labels, str, list[str]]:
@@ -58,8 +58,7 @@ def _choose(
     if not kept and split in (None, "unlabelled"):
         others = {name: source for name, source in sources.items() if name not in names.values()}
         chosen, kept = "unlabelled", sorted(set(others) - already_seen(run, others))
-    spelled = {name_key(name): name for name in own.segments["label"].unique()}
-    classes = [spelled.get(name_key(name), name) for name in table["label"]]
+    classes = spelled_as(table["label"], own.segments["label"].unique())
     return Labels.of(table.assign(video=table["video"].map(names), label=classes)), chosen, kept
 
 # %% ../../nbs/viz/report.ipynb #5f2af577
@@ -159,7 +158,7 @@ def _parts(scans: _Scans, held: Results | None, folds: Results | None, split: st
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #1d4e8f93
+# %% ../../nbs/viz/report.ipynb #0e24d758
 @on_device
 def report(
     run: str | Path,
@@ -177,9 +176,7 @@ def report(
     device: Device = None,
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
-    if Path(out).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out} must end in .html.")
-    claim([Path(out)], overwrite)
+    claim([Path(out)], overwrite, suffixes=[".html", ".htm"])
     scans = _Scans(detector := Detector.load(run, model=model), sources := find_inputs(inputs), rate)
     files = by_stem(find_files(videos, VIDEO_SUFFIXES)) if videos else {}
     files |= (filmed := {name: source.path for name, source in sources.items() if is_video(source)})

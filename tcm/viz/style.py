@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PALETTE', 'STYLE', 'VERDICT_COLOURS', 'shorten', 'Picture', 'canvas', 'diagram']
 
-# %% ../../nbs/viz/style.ipynb #2795a363
+# %% ../../nbs/viz/style.ipynb #123749f7
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clock_time', 'tick_step', 'plot_timeline', 'plot_region']
 
-# %% ../../nbs/viz/timeline.ipynb #25207e20
+# %% ../../nbs/viz/timeline.ipynb #b5046f93
 import math
 from pathlib import Path
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_confusion_matrix', 'plot_totals']
 
-# %% ../../nbs/viz/trust.ipynb #c8d6eedb
+# %% ../../nbs/viz/trust.ipynb #e49da99e
 import math
 
 import numpy as np

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_database', 'is_charades', 'read_charades', 'is_thumos', 'read_thumos']
 
-# %% ../../../nbs/io/labels/benchmarks.ipynb #322683c6
+# %% ../../../nbs/io/labels/benchmarks.ipynb #d2ad3542
 import re
 from pathlib import Path
 from typing import Any

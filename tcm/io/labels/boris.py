@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['beginnings', 'read_project', 'is_boris', 'read_boris']
 
-# %% ../../../nbs/io/labels/boris.ipynb #ae8c8d9c
+# %% ../../../nbs/io/labels/boris.ipynb #f287858b
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path

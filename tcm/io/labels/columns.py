@@ -6,7 +6,7 @@
 __all__ = ['HEADERS', 'BLANKS', 'role_of', 'candidates', 'count_roles', 'named_column', 'find_roles', 'missing_role',
            'describe_rows', 'frame_rate', 'time_units', 'read_seconds']
 
-# %% ../../../nbs/io/labels/columns.ipynb #afb9b72e
+# %% ../../../nbs/io/labels/columns.ipynb #f3a4ab7f
 import re
 import shlex
 from collections.abc import Collection, Mapping

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'read_elan']
 
-# %% ../../../nbs/io/labels/elan.ipynb #40136410
+# %% ../../../nbs/io/labels/elan.ipynb #fe99f03a
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['event_kinds', 'status_column', 'pair_events']
 
-# %% ../../../nbs/io/labels/events.ipynb #80a300e0
+# %% ../../../nbs/io/labels/events.ipynb #9f9f4b5e
 import re
 from collections import defaultdict
 from typing import Any

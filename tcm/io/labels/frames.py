@@ -6,7 +6,7 @@
 __all__ = ['BACKGROUND', 'FRAME_ROLES', 'spacing', 'join_frames', 'holds_names', 'read_names', 'apply_bundles', 'flag_columns',
            'read_flags']
 
-# %% ../../../nbs/io/labels/frames.ipynb #b417eecc
+# %% ../../../nbs/io/labels/frames.ipynb #48227c45
 import re
 from collections.abc import Mapping
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_tasks', 'read_label_studio']
 
-# %% ../../../nbs/io/labels/label_studio.ipynb #6dac6dcc
+# %% ../../../nbs/io/labels/label_studio.ipynb #10cc4958
 import re
 from collections.abc import Iterator
 from pathlib import Path

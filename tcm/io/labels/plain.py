@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_table', 'json_sheet']
 
-# %% ../../../nbs/io/labels/plain.ipynb #8f1399f3
+# %% ../../../nbs/io/labels/plain.ipynb #daf0c536
 import re
 import shlex
 from collections.abc import Mapping

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clashes', 'choose_rater', 'note_doubles', 'note_subjects']
 
-# %% ../../../nbs/io/labels/raters.ipynb #9f759ab1
+# %% ../../../nbs/io/labels/raters.ipynb #c4484a72
 from collections.abc import Sequence
 from itertools import combinations
 

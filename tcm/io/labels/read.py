@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['name_of', 'read_labels', 'load_truth']
 
-# %% ../../../nbs/io/labels/read.ipynb #d769c945
+# %% ../../../nbs/io/labels/read.ipynb #ffde06ef
 import json
 import re
 from collections.abc import Collection, Iterator

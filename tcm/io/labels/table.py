@@ -6,7 +6,7 @@
 __all__ = ['DurationOf', 'COLUMNS', 'WATCHED', 'IGNORE', 'MARKS', 'LabelOptions', 'Context', 'as_marks', 'actions_in', 'Row',
            'as_table', 'Labels', 'join_labels']
 
-# %% ../../../nbs/io/labels/table.ipynb #b38cacfc
+# %% ../../../nbs/io/labels/table.ipynb #346ea1c6
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple

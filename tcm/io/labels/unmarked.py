@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pauses', 'doubtful', 'too_empty', 'mark_unlabelled', 'lengths_from']
 
-# %% ../../../nbs/io/labels/unmarked.ipynb #b9a3b8ee
+# %% ../../../nbs/io/labels/unmarked.ipynb #c65cb9ab
 from collections.abc import Mapping
 
 import numpy as np

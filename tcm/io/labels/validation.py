@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #f108fad7
+# %% ../../../nbs/io/labels/validation.ipynb #c9038960
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping

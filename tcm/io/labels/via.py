@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Mark', 'read_via', 'is_via_csv', 'read_via_csv']
 
-# %% ../../../nbs/io/labels/via.ipynb #6224135a
+# %% ../../../nbs/io/labels/via.ipynb #5ed22453
 import json
 import re
 from collections.abc import Iterable, Mapping

@@ -6,7 +6,7 @@
 __all__ = ['Spans', 'Watched', 'union', 'complement', 'intersection', 'seconds_in', 'contains', 'marked_spans', 'known_lengths',
            'within', 'cut_to']
 
-# %% ../../../nbs/io/labels/watched.ipynb #e92090a1
+# %% ../../../nbs/io/labels/watched.ipynb #181ef0d4
 from collections.abc import Mapping
 
 import numpy as np
