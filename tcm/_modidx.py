@@ -1234,6 +1234,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                               'tcm.sampling.mirrored_classes': ('clips.html#mirrored_classes', 'tcm/sampling.py'),
                               'tcm.sampling.random_crop': ('clips.html#random_crop', 'tcm/sampling.py'),
                               'tcm.sampling.resized': ('clips.html#resized', 'tcm/sampling.py'),
+                              'tcm.sampling.testing_views': ('clips.html#testing_views', 'tcm/sampling.py'),
                               'tcm.sampling.training_view': ('clips.html#training_view', 'tcm/sampling.py')},
             'tcm.train.clip_batches': { 'tcm.train.clip_batches.CentreBatches': ( 'train/clip_batches.html#centrebatches',
                                                                                   'tcm/train/clip_batches.py'),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests/fixtures"
@@ -40,14 +41,22 @@ def commands(page):
     return [shlex.split(line, comments=True) for block in snippets(page, "sh") for line in block.splitlines()]
 
 
+def needs_posix():
+    if sys.platform == "win32":
+        pytest.skip("needs POSIX signals, or a loopback interface by name")
+
+
 def torchrun(*arguments):
     "Start two processes that talk over loopback alone."
+    needs_posix()
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["torchrun", *address, *map(str, arguments)], env=os.environ | environment, check=True, timeout=600)
 
+
+KILL = 9  # signal.SIGKILL, which Windows lacks
 
 # Runs a command, and sends itself a signal just before its n-th file would be put in place.
 STOPPER = """
@@ -65,6 +74,7 @@ main(sys.argv[3:])
 
 
 def stop(write, how, *arguments):
+    needs_posix()
     return subprocess.run(
         [sys.executable, "-c", STOPPER, *map(str, (write, int(how), *arguments))], capture_output=True, text=True
     )

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from generated_annotations import write_detection, write_recognition
 from helpers import commands, encode, numbered, sets
 from PIL import Image
 
@@ -41,6 +42,15 @@ def test_counts_and_truth_against_itself(tcm, real_data, name):
         assert score_detections(labels, perfect, videos, protocol)["map"] == pytest.approx(100)
 
 
+@pytest.fixture(params=["generated", pytest.param("real", marks=pytest.mark.slow)])
+def annotations(request, tmp_path_factory):
+    if request.param == "real":
+        return request.getfixturevalue("real_data") / "annotations"
+    write_detection(folder := tmp_path_factory.mktemp("annotations"))
+    write_recognition(folder)
+    return folder
+
+
 def lay_out(annotations, preset, inputs, folder, monkeypatch):
     "Put the annotations where the benchmark guide has them. Returns the folder for inputs, and the guide's commands."
     monkeypatch.chdir(folder)
@@ -70,9 +80,9 @@ NARROW = sets(width=8, fused_width=8, depth=1, ie_pairs=1, head_widths=(8, 8), b
         pytest.param("activitynet", sets(batch_size=1, updates_per_epoch=1), marks=pytest.mark.slow),
     ],
 )
-def test_detection_presets(tcm, real_data, tmp_path, monkeypatch, preset, size):
+def test_detection_presets(tcm, annotations, tmp_path, monkeypatch, preset, size):
     name, steps_in, protocol = DETECTION[preset]
-    labels, random = read_labels(path := real_data / "annotations" / name), np.random.default_rng(0)
+    labels, random = read_labels(path := annotations / name), np.random.default_rng(0)
     features, (train, *others) = lay_out(path, preset, "features", tmp_path, monkeypatch)
     for _, rows in labels.segments.groupby("split"):
         videos = rows["video"][rows["label"] == labels.segments["label"].mode()[0]].unique()
@@ -116,10 +126,15 @@ RECOGNITION = {
 
 
 @pytest.mark.parametrize("preset", RECOGNITION)
-def test_recognition_presets(tcm, real_data, tmp_path, monkeypatch, preset):
+def test_counts_of_clips(real_data, preset):
     name, n_clips, n_classes = RECOGNITION[preset]
-    table = read_list(path := real_data / "annotations" / name)
+    table = read_list(real_data / "annotations" / name)
     assert (len(table), table["label"].nunique()) == (n_clips, n_classes)
+
+
+@pytest.mark.parametrize("preset", RECOGNITION)
+def test_recognition_presets(tcm, annotations, tmp_path, monkeypatch, preset):
+    table = read_list(path := annotations / RECOGNITION[preset][0])
     videos, (train,) = lay_out(path, preset, "videos", tmp_path, monkeypatch)
     chosen = table[table["label"].isin(table["label"].unique()[:2])].groupby("label").head(3)
     lines, held_out = path.read_text("utf-8").splitlines(), chosen.groupby("label").cumcount() == 2

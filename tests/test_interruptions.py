@@ -7,7 +7,7 @@ import signal
 
 import pandas as pd
 import pytest
-from helpers import FIXTURES, SMALL_DETECTOR, sets, stop
+from helpers import FIXTURES, KILL, SMALL_DETECTOR, sets, stop
 
 from tcm.inference.detector import Detector
 from tcm.io.feature_files import FeatureSet
@@ -36,7 +36,7 @@ def command(request, generated, clips):
 
 def test_a_real_kill_during_a_checkpoint(tcm, command, tmp_path, monkeypatch):
     tcm(*command, "--out", tmp_path / "whole")
-    assert stop(6, signal.SIGKILL, *command, "--out", tmp_path / "run").returncode == -signal.SIGKILL
+    assert stop(6, KILL, *command, "--out", tmp_path / "run").returncode == -KILL
     assert (
         "seed was 0 and is now 1" in tcm(*command, "--out", tmp_path / "run", "--resume", "--seed", 1, fails=True).err
     )
@@ -88,7 +88,7 @@ def test_ctrl_c_leaves_a_usable_run_and_changed_data_is_refused(tcm, generated, 
 def test_a_killed_extraction_never_passes_for_a_whole_one(tcm, tmp_path, write):
     command = ["extract", FIXTURES / "scene.mp4", "--out", tmp_path, "--backbone", FIXTURES / "recognizer-v1"]
     tcm(*command, "--rate", 2)
-    assert stop(write, signal.SIGKILL, *command).returncode == -signal.SIGKILL
+    assert stop(write, KILL, *command).returncode == -KILL
     tcm("detect", FIXTURES / "detector-v1", tmp_path, "--out", tmp_path / "found.json", fails=True)
     tcm(*command)
     features = FeatureSet.open(tmp_path)["scene"]
@@ -99,5 +99,5 @@ def test_a_killed_detection_keeps_the_earlier_file(tcm, run, generated, tmp_path
     command = ["detect", run, generated / "features", "--out", tmp_path / "found.csv"]
     tcm(*command)
     before = pd.read_csv(tmp_path / "found.csv")
-    assert stop(1, signal.SIGKILL, *command, "--all").returncode == -signal.SIGKILL
+    assert stop(1, KILL, *command, "--all").returncode == -KILL
     assert pd.read_csv(tmp_path / "found.csv").equals(before) and list(contents(tmp_path)) == ["found.csv"]

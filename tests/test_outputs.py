@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import FIXTURES, QUICK, encode, numbered, stop
+from helpers import FIXTURES, KILL, QUICK, encode, numbered, stop
 
 from tcm.core.files import find_files
 from tcm.core.run import Run
@@ -91,13 +91,13 @@ def test_a_run_is_locked_against_another_process(generated, clips, tmp_path, tra
     assert not (tmp_path / "config.json").exists()
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, KILL])
 def test_unfinished_files_do_not_stay(tcm, generated, tmp_path, how):
     train = ["train", generated / "features", generated / "labels.csv", "--rate", 5, "--out", tmp_path / "run", *QUICK]
     detect = ["detect", tmp_path / "run", generated / "features", "--out", tmp_path / "found.csv"]
     for command in ([*train, "--resume"], detect):
         assert stop(2, how, *command).returncode != 0
-        assert bool(list(tmp_path.rglob(".partial-*"))) == (how == signal.SIGKILL)
+        assert bool(list(tmp_path.rglob(".partial-*"))) == (how == KILL)
         tcm(*command)
         assert not list(tmp_path.rglob(".partial-*"))
 

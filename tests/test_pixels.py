@@ -3,14 +3,13 @@
 import json
 import re
 import shutil
-import signal
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from helpers import FIXTURES, QUICK, SMALL_DETECTOR, encode, sets, stop, torchrun
+from helpers import FIXTURES, KILL, QUICK, SMALL_DETECTOR, encode, sets, stop, torchrun
 
 from tcm.core.errors import LIMITS, InputError
 from tcm.core.run import Run, digest, load_tensors
@@ -206,7 +205,7 @@ def test_a_moved_run_detects_and_exports(tcm, train, scene, tmp_path, monkeypatc
 def test_a_killed_run_resumes_to_the_same_weights_without_decoding(tcm, scene, tmp_path, monkeypatch):
     arguments = ["train", scene / "videos", scene / "labels.csv", *LEARN, "--set", "epochs=3", "--out"]
     tcm(*arguments, tmp_path / "whole")
-    stop(4 * 2 + 2 + 3 + 1, signal.SIGKILL, *arguments, tmp_path / "run")  # the cache, the run, and one epoch
+    stop(4 * 2 + 2 + 3 + 1, KILL, *arguments, tmp_path / "run")  # the cache, the run, and one epoch
     assert len(pd.read_csv(tmp_path / "run/history.csv")) == 1
     monkeypatch.setattr("tcm.inference.steps.StepReader.read", None)
     tcm(*arguments, tmp_path / "run", "--resume")

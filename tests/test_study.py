@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import signal
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import FIXTURES, QUICK, sets, stop
+from helpers import FIXTURES, KILL, QUICK, sets, stop
 
 from tcm.core.errors import InputError
 from tcm.core.run import Run
@@ -116,7 +115,7 @@ def test_folds_resume(tcm, generated, tmp_path):
         "--resume",
     ]
     tcm(*arguments, "--out", tmp_path / "whole")
-    stop(17, signal.SIGKILL, *arguments, "--out", tmp_path / "broken")
+    stop(17, KILL, *arguments, "--out", tmp_path / "broken")
     assert (tmp_path / "broken" / Run.CACHE / "fold-2").exists() and not Run(tmp_path / "broken").is_finished()
     assert "folds was 2" in tcm(*arguments, "--folds", 3, "--out", tmp_path / "broken", fails=True).err
     tcm(*arguments, "--out", tmp_path / "broken")

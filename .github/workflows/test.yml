@@ -8,13 +8,15 @@ on:
 permissions:
   contents: read
 
+env:
+  # The runners have no GPU, and the CPU build of PyTorch is far smaller.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
 jobs:
-  test:
+  # With no TCM_DATA, the presets run on generated annotations.
+  linux:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    env:
-      # The runner has no GPU, and the CPU build of PyTorch is far smaller.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -28,3 +30,22 @@ jobs:
         with:
           name: site
           path: _docs
+
+  # This job has never been run. It tests the library, and leaves the notebooks to the job above.
+  library:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    env:
+      OMP_NUM_THREADS: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install ".[dev]"
+      - run: pytest --quiet --numprocesses 2 -m "not slow" --ignore tests/test_source.py

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['View', 'take', 'random_view', 'parse_views', 'fixed_views', 'read_ahead']
 
-# %% ../../nbs/inference/views.ipynb #ea112845
+# %% ../../nbs/inference/views.ipynb #a8fe314d
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
@@ -20,7 +20,7 @@ from ..core.settings import setting
 from ..io.clips import Clip, keep_frames
 from ..io.region import Crop, Region
 from ..io.video import Size
-from ..sampling import Sampling, fixed_crops, resized, training_view
+from ..sampling import Sampling, testing_views, training_view
 
 # %% ../../nbs/inference/views.ipynb #1281d139
 class View(Sampling):
@@ -42,7 +42,7 @@ def random_view(clip: Clip, view: View, random: np.random.Generator) -> Tensor:
     "`(frames, 3, size, size)` bytes, for training."
     return training_view(take(clip, view.training_frames(clip.total, random), view), view, random)
 
-# %% ../../nbs/inference/views.ipynb #ab0ed4a3
+# %% ../../nbs/inference/views.ipynb #0dc18809
 def parse_views(views: str) -> tuple[int, int]:
     "`2x3` is two clips of three crops each."
     if not (found := re.fullmatch(r"([1-9]\d?) ?[x×] ?([13])", views.lower())):
@@ -55,11 +55,8 @@ def fixed_views(clip: Clip, view: View, views: str = "1x1") -> Tensor:
     n_clips, n_crops = parse_views(views)
     whole_side, numbers = n_crops == 3 or view.full_crop, view.test_frames(clip.total, n_clips).ravel()
     short_side = view.size if whole_side and view.size < 224 and not view.whole else view.short_side
-    parts = torch.from_numpy(take(clip, numbers, view, short_side)).movedim(3, 1).split(view.n_frames)
-    if view.whole:
-        boxes = [slice(None), slice(None, view.size), slice(-view.size, None)][:n_crops]
-        return torch.stack([resized(part[..., box, box], view.size) for part in parts for box in boxes])
-    return torch.cat([fixed_crops(part, short_side if view.full_crop else view.size, n_crops) for part in parts])
+    parts = np.split(take(clip, numbers, view, short_side), n_clips)
+    return torch.cat([testing_views(part, view, n_crops) for part in parts])
 
 # %% ../../nbs/inference/views.ipynb #bd191154
 def read_ahead(clips: Iterable[Any], view: View) -> Iterator[Any]:
