@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['reported', 'measured', 'summarise', 'difference', 'judge', 'by_class']
 
-# %% ../nbs/19_results.ipynb #0598f414
+# %% ../nbs/19_results.ipynb #83344036
 import io
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-# %% ../nbs/19_results.ipynb #2c09ccc1
+# %% ../nbs/19_results.ipynb #51832841
 def reported(folder: str | Path, name: str) -> pd.DataFrame:
     "A paper's table, such as `mcmnet_table1` or `dmt_table4`, from the repository's `data` folder."
     return pd.read_csv(Path(folder) / "reported" / f"{name}.csv")
 
 
 def measured(folder: str | Path, name: str) -> pd.DataFrame:
-    "Our records: `accuracy`, `pixels`, `study`, `rules`, `ablations` or `speed`."
+    "Our records, such as `accuracy`, `ablations` or `speed`."
     return pd.read_csv(Path(folder) / "measured" / f"{name}.csv")
 
 
@@ -31,20 +32,20 @@ def summarise(records: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     text = means + groups.std().map(" ± {:.1f}".format, na_action="ignore").fillna("")
     return text.assign(seeds=groups.size())
 
-# %% ../nbs/19_results.ipynb #7
-def difference(records: pd.DataFrame, column: str, first: str, second: str) -> tuple[float, float]:
-    "The `first` variant's mean less the `second`'s, and the standard error of that."
+# %% ../nbs/19_results.ipynb #e328d3cb
+def difference(records: pd.DataFrame, column: str, first: str, second: str) -> tuple[float, float, float]:
+    "The `first` variant's mean less the `second`'s, and the two ends of Welch's 95% interval."
     one, other = (records[column][records["variant"] == variant] for variant in (first, second))
-    return one.mean() - other.mean(), float(np.hypot(one.sem(), other.sem()))
+    return one.mean() - other.mean(), *stats.ttest_ind(one, other, equal_var=False).confidence_interval()
 
 
 def judge(records: pd.DataFrame, column: str, claims: Mapping[str, tuple[str, str]]) -> pd.DataFrame:
     "A verdict on each claim that its first variant beats its second."
     rows = {}
     for claim, pair in claims.items():
-        gain, error = difference(records, column, *pair)
-        verdict = "shows up" if gain > 2 * error else "the opposite shows up" if gain < -2 * error else "not seen"
-        rows[claim] = {"measured gain": f"{gain:+.1f} ± {error:.1f}", "verdict": verdict}
+        gain, low, high = difference(records, column, *pair)
+        verdict = "shows up" if low > 0 else "the opposite shows up" if high < 0 else "not seen"
+        rows[claim] = {"measured gain": f"{gain:+.1f} ({low:+.1f} to {high:+.1f})", "verdict": verdict}
     return pd.DataFrame(rows).T
 
 # %% ../nbs/19_results.ipynb #19

@@ -124,7 +124,7 @@ def test_a_version_1_run_opens_as_it_was_trained(tmp_path, white, backbone, real
     "One was normalised as for ImageNet against its weights' word. The other asked for DMT and got none."
     run = shutil.copytree(FIXTURES / "recognizer-v1", tmp_path / "run")
     config = json.loads((run / "config.json").read_text())
-    config["model"] |= {"backbone": backbone, "backbone_arguments": SHALLOW}
+    config["model"] |= {"backbone": backbone, "backbone_arguments": {} if really else SHALLOW}
     (run / "config.json").write_text(json.dumps(config))
     model = DMTNet(**config["model"] | really, pretrained=False).eval()
     save_tensors(run / "model.safetensors", model.state_dict())

@@ -151,7 +151,7 @@ def test_new_videos_are_drawn_more_often(run, generated, labels):
     inputs["new"] = inputs["train00"] + 0.1
     labels = pd.concat([labels, labels.query("video == 'train00'").assign(video="new")])
     batches, random = detector_learner(inputs, labels, from_run=run).dls.train.dataset, np.random.default_rng(0)
-    assert np.mean([batches.place(random)[0] == "new" for _ in range(2000)]) == pytest.approx(3 / 11, abs=0.03)
+    assert np.mean([batches.placer(random)[0] == "new" for _ in range(2000)]) == pytest.approx(3 / 11, abs=0.03)
 
 
 def test_test_videos_stay_out_through_the_generations(train, run, labels, generated, tmp_path):

@@ -111,7 +111,7 @@ def test_only_the_watched_part_of_a_video_is_decoded(tmp_path):
     labels = pd.concat([labels, marks("[watched]", ["train00"], 0, 30)])
     learn = detector_learner(tmp_path / "videos", labels, encoder="learn", frame_size=32, crop="full", rate=5)
     assert 30 <= learn.dataset.inputs.durations()["train00"] < 100
-    assert learn.dls.train.dataset.features.durations() == {"train00/0": 30}
+    assert learn.dls.train.dataset.placer.features.durations() == {"train00/0": 30}
 
 
 BENCHMARKS = ["activitynet/anet_anno_action", "charades/charades", "multithumos/multithumos", "tsu/smarthome_CS_51"]

@@ -180,7 +180,7 @@ def score_frames(
         ap, [*labels.segments["label"].unique(), *spelled.values()]
     )
 
-# %% ../../nbs/metrics/protocols.ipynb #67f028fa
+# %% ../../nbs/metrics/protocols.ipynb #79395fe2
 LIST_PROTOCOLS = ("segmentation", "agreement")
 
 
@@ -201,7 +201,8 @@ def tally_watched(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) ->
     truth, found = cut_to(watched, truth), cut_to(watched, found)
     if len(watched) < 3 and sum(map(len, watched.values())) > len(watched):
         truth, found = (
-            table.assign(video=table["video"] + " part " + (table["span"] + 1).astype(str)) for table in (truth, found)
+            table.assign(video=table["video"].astype(str) + " part " + (table["span"] + 1).astype(str))
+            for table in (truth, found)
         )
         watched = {
             f"{video} part {n}": span[None] for video, spans in watched.items() for n, span in enumerate(spans, 1)
