@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['reported', 'measured', 'summarise', 'difference', 'judge', 'by_class']
 
-# %% ../nbs/19_results.ipynb #83344036
+# %% ../nbs/19_results.ipynb #ad3e0dcd
 import io
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from scipy import stats
 

@@ -15,7 +15,7 @@ from tcm.io.labels.table import LabelOptions
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-logging.getLogger("libav").propagate = False  # an older torchvision switches the decoder's own messages on
+logging.getLogger("libav").setLevel("CRITICAL")  # an older torchvision switches the decoder's own messages on
 
 
 class Result(NamedTuple):
