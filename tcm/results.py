@@ -13,7 +13,8 @@ from pathlib import Path
 import pandas as pd
 from scipy import stats
 
-# %% ../nbs/19_results.ipynb #51832841
+# %% ../nbs/19_results.ipynb #802fda34
+#| code-fold: false
 def reported(folder: str | Path, name: str) -> pd.DataFrame:
     "A paper's table, such as `mcmnet_table1` or `dmt_table4`, from the repository's `data` folder."
     return pd.read_csv(Path(folder) / "reported" / f"{name}.csv")
@@ -31,7 +32,8 @@ def summarise(records: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     text = means + groups.std().map(" ± {:.1f}".format, na_action="ignore").fillna("")
     return text.assign(seeds=groups.size())
 
-# %% ../nbs/19_results.ipynb #e328d3cb
+# %% ../nbs/19_results.ipynb #44e77f9b
+#| code-fold: false
 def difference(records: pd.DataFrame, column: str, first: str, second: str) -> tuple[float, float, float]:
     "The `first` variant's mean less the `second`'s, and the two ends of Welch's 95% interval."
     one, other = (records[column][records["variant"] == variant] for variant in (first, second))
@@ -47,7 +49,8 @@ def judge(records: pd.DataFrame, column: str, claims: Mapping[str, tuple[str, st
         rows[claim] = {"measured gain": f"{gain:+.1f} ({low:+.1f} to {high:+.1f})", "verdict": verdict}
     return pd.DataFrame(rows).T
 
-# %% ../nbs/19_results.ipynb #19
+# %% ../nbs/19_results.ipynb #e7802567
+#| code-fold: false
 def by_class(records: pd.DataFrame, variant: str) -> pd.DataFrame:
     "A recognizer's recall and the variance of each class, averaged over seeds."
     tables = [pd.read_json(io.StringIO(text)) for text in records["by_class"][records["variant"] == variant]]

@@ -30,7 +30,7 @@ def plot_variants(records: pd.DataFrame, columns: Mapping[str, str]) -> Picture:
             axes.grid(axis="y", color="0.94")
     return figure
 
-# %% ../../nbs/viz/results.ipynb #65d743fe
+# %% ../../nbs/viz/results.ipynb #b6caf01a
 def plot_cost(tables: Mapping[str, tuple[pd.DataFrame, str]]) -> Picture:
     "A panel of accuracy against GFLOPs for each title, from a table and its accuracy column. Some points are named."
     with canvas(4.5 * len(tables), 3.2, ncols=len(tables), squeeze=False) as (figure, panels):
@@ -59,4 +59,5 @@ def plot_cost(tables: Mapping[str, tuple[pd.DataFrame, str]]) -> Picture:
             axes.set(title=title, xlabel="GFLOPs", ylabel="percent")
             axes.legend(title=None, loc="lower right", frameon=True)  # framed, or its marker passes for a point
             axes.margins(0.2)
+            axes.locator_params(axis="x", nbins=4)
     return figure
