@@ -1,4 +1,4 @@
-"Stored runs and features: the first format always opens, damage is named, and ONNX agrees with torch."
+"Stored runs and features: every released format opens, damage is named, and ONNX agrees with torch."
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import torch
 from helpers import FIXTURES
 
 from tcm.inference.detector import Detector
+from tcm.inference.evaluate import evaluate
 from tcm.inference.recognizer import Recognizer
 
 DETECTOR, RECOGNIZER, VIDEO = FIXTURES / "detector-v1", FIXTURES / "recognizer-v1", FIXTURES / "scene.mp4"
@@ -44,6 +45,27 @@ def test_version_1_detector_of_poses():
 def test_version_1_recognizer():
     expected = pd.read_csv(FIXTURES / "scene-classes.csv")
     pd.testing.assert_frame_equal(Recognizer.load(RECOGNIZER).classify(VIDEO, top=2), expected, atol=0.02)
+
+
+VERSION_2 = [("learned", VIDEO), ("frozen", VIDEO), ("frozen", FIXTURES / "features-v2")]
+VERSION_2 += [("poses", FIXTURES / "hen.csv"), ("folds", FIXTURES / "hen.csv")]
+
+
+@pytest.mark.parametrize("kind, given", VERSION_2)
+def test_version_2_detectors_and_features(kind, given):
+    expected = pd.read_csv(FIXTURES / f"{kind}-v2-detections.csv")
+    pd.testing.assert_frame_equal(Detector.load(FIXTURES / f"{kind}-v2").detect(given), expected, atol=0.01)
+
+
+def test_version_2_folds_keep_their_scores():
+    result = evaluate(FIXTURES / "folds-v2", {})
+    scores = [result["map"], result["agreement"]["kappa"], result["frame_map"]]
+    assert result["split"] == "out-of-fold" and scores == pytest.approx([100, 0.97345, 99.8265], abs=1e-4)
+
+
+def test_version_2_recognizer():
+    found = Recognizer.load(FIXTURES / "recognizer-v2").classify(VIDEO, top=2)
+    pd.testing.assert_frame_equal(found, pd.read_csv(FIXTURES / "scene-classes-v2.csv"), atol=0.01)
 
 
 DAMAGE = {
