@@ -32,7 +32,7 @@ class Clock:
         "The second at the middle of each step."
         return self.seconds(np.arange(n_steps) + 0.5)
 
-# %% ../nbs/00_features.ipynb #982e6af2
+# %% ../nbs/00_features.ipynb #09a29c1e
 @dataclass(frozen=True)
 class Features:
     "One video's `(steps, channels)` values, which may still be on the disk."
@@ -40,6 +40,8 @@ class Features:
     values: np.ndarray
     clock: Clock
     known_duration: float | None = None
+    missing: Sequence[Sequence[float]] = ()  # The start and end of each long stretch with nothing to see
+    still: Sequence[Sequence[float]] = ()  # Likewise where the picture does not change at all
 
     @property
     def duration(self) -> float:

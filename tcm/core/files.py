@@ -121,8 +121,8 @@ def write_text(path: str | Path, text: str) -> None:
 def json_text(content: Any) -> str:
     return json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False, default=str) + "\n"
 
-# %% ../../nbs/core/files.ipynb #d49057eb
-FORMAT_VERSION = 2
+# %% ../../nbs/core/files.ipynb #bc706e34
+FORMAT_VERSION = 3
 
 
 def check_version(path: Path, version: int) -> None:

@@ -6,7 +6,7 @@
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'as_matrix', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources',
            'in_order', 'fixed_rate', 'Shelved', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #c728aaee
+# %% ../../nbs/io/feature_files.ipynb #835dda69
 import copy
 import hashlib
 import json
@@ -16,7 +16,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Self
@@ -173,7 +173,7 @@ class Source:
                 raise InputError(f"The extraction of {self} was cut short. Run tcm extract again.")
             return content
 
-# %% ../../nbs/io/feature_files.ipynb #b5980462
+# %% ../../nbs/io/feature_files.ipynb #50bcb1b5
 @dataclass(frozen=True)
 class InMemory(Source):
     "Values that are at hand. The `key` is their video's name."
@@ -190,8 +190,9 @@ class InMemory(Source):
             return _from_array(self, as_array(self.given.values if isinstance(self.given, Features) else self.given))
 
     def sidecar(self, unfinished: bool = False) -> dict[str, Any]:
-        own = self.given if isinstance(self.given, Features) else None
-        return {"rate": own.clock.rate, "offset": own.clock.offset, "duration": own.known_duration} if own else {}
+        if not isinstance(own := self.given, Features):
+            return {}
+        return asdict(own.clock) | {"duration": own.known_duration, "missing": own.missing, "still": own.still}
 
     @property
     def is_table(self) -> bool:
@@ -369,7 +370,7 @@ class _Shelf:
         kept = self.arrays[name]
         return Source(kept).read().values if isinstance(kept, Path) else kept
 
-# %% ../../nbs/io/feature_files.ipynb #651d3c76
+# %% ../../nbs/io/feature_files.ipynb #e1d2d6ba
 class Shelved(Mapping[str, Features]):
     "Maps the names of videos to their `Features`."
 
@@ -383,9 +384,10 @@ class Shelved(Mapping[str, Features]):
 
     def __getitem__(self, name: str) -> Features:
         values = self._shelf.get(name)
-        return Features(
-            values.T if self.turned[name] else values, self.clocks[name], self.sidecars[name].get("duration")
-        )
+        sidecar = self.sidecars[name]
+        values = values.T if self.turned[name] else values
+        missing, still = sidecar.get("missing", ()), sidecar.get("still", ())
+        return Features(values, self.clocks[name], sidecar.get("duration"), missing, still)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sources)

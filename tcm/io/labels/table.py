@@ -18,7 +18,7 @@ from ...core.errors import InputError
 from ...core.problems import Problem, settle
 from ..times import SECONDS_IN
 
-# %% ../../../nbs/io/labels/table.ipynb #c494c79b
+# %% ../../../nbs/io/labels/table.ipynb #7f1bc268
 @dataclass(frozen=True)
 class LabelOptions:
     "What a label file cannot say for itself."
@@ -33,6 +33,7 @@ class LabelOptions:
     unit: str | None = None  # Of the times whose headers name none
     columns: Mapping[str, str] = field(default_factory=dict)  # For each role, the header of its column
     rater: str | Sequence[str] = ()  # Whose labels to read. Of several, each video takes the first who labelled it
+    watched: str | None = None  # "all" or "labelled": whether stretches that are far too empty were watched
 
     def __post_init__(self) -> None:
         for name, value in {"--fps": self.fps, "--point-length": self.point_length}.items():
@@ -42,6 +43,8 @@ class LabelOptions:
             raise InputError(f"--unit must be frames, {', '.join(SECONDS_IN)}, and not {self.unit}.")
         if self.class_from not in (None, "tier", "value"):
             raise InputError(f"--class-from must be tier or value, not {self.class_from}.")
+        if self.watched not in (None, "all", "labelled"):
+            raise InputError(f"--watched must be all or labelled, not {self.watched}.")
 
     def grouped_by(self, column: str | None) -> "LabelOptions":
         return replace(self, columns={**self.columns, "group": column}) if column else self
@@ -57,7 +60,7 @@ class Context(NamedTuple):
     known: Collection[str] = ()
     duration_of: DurationOf = lambda name: None
 
-# %% ../../../nbs/io/labels/table.ipynb #f061f06d
+# %% ../../../nbs/io/labels/table.ipynb #a0bc3248
 COLUMNS = ["video", "label", "start", "end", "split"]
 WATCHED, IGNORE = MARKS = ("[watched]", "[ignore]")
 
@@ -87,6 +90,8 @@ class Row(NamedTuple):
     rater: str = ""  # Who labelled it
     observation: str = ""  # Which pass over the video: a file, a worksheet, or one of BORIS's observations
     group: str = ""  # What it shares with videos that must lie in its fold, such as the animal
+    moment: float = np.nan  # When a point event happened, once it has been given a length to be learned by
+    from_model: bool = False  # It began as a model's detection, so it is no fair test of a model
 
 
 def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
@@ -94,10 +99,11 @@ def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
     if not isinstance(rows, pd.DataFrame):
         rows = pd.DataFrame([Row(*row) for row in rows], columns=Row._fields)
     missing = {name: value for name, value in Row._field_defaults.items() if name not in rows}
-    types = dict.fromkeys(Row._fields, str) | {"start": float, "end": float, "point": bool}
+    types = dict.fromkeys(Row._fields, str) | dict.fromkeys(["start", "end", "moment"], float)
+    types |= dict.fromkeys(["point", "from_model"], bool)
     return rows.assign(**missing)[list(Row._fields)].astype(types)
 
-# %% ../../../nbs/io/labels/table.ipynb #6cc783e7
+# %% ../../../nbs/io/labels/table.ipynb #7f041286
 @dataclass
 class Labels:
     "A table of `Row`s, and what else their files held."
@@ -111,6 +117,8 @@ class Labels:
     ambiguous: list[tuple[str, float, float]] = field(default_factory=list)  # THUMOS14's undecided stretches
     columns: list[str] = field(default_factory=list)  # For each table, the columns that were read
     ids: dict[str, str] = field(default_factory=dict)  # The labels' own name for a video whose file has another
+    records: dict[str, dict[str, Any]] = field(default_factory=dict)  # What a file of ours says that a model looked at
+    doubts: list[tuple[str, float, float]] | None = None  # Stretches that are far too empty; None until we have looked
 
     @classmethod
     def of(cls, rows: Iterable[tuple[Any, ...]] | pd.DataFrame = (), **more: Any) -> "Labels":
@@ -141,7 +149,7 @@ class Labels:
         self.problems = []
         return self
 
-# %% ../../../nbs/io/labels/table.ipynb #df06067d
+# %% ../../../nbs/io/labels/table.ipynb #f9f0e99d
 def join_labels(parts: Iterable[Labels]) -> Labels:
     "The labels of several files as one."
     parts = [Labels.of(), *parts]
@@ -154,4 +162,5 @@ def join_labels(parts: Iterable[Labels]) -> Labels:
         joined.unlabelled += part.unlabelled
         joined.ambiguous += part.ambiguous
         joined.columns += part.columns
+        joined.records |= part.records
     return joined
