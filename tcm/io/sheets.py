@@ -6,9 +6,10 @@
 __all__ = ['Rank', 'WORKBOOK_SUFFIXES', 'OTHER_WORKBOOKS', 'read_text', 'header_key', 'names', 'Sheet', 'text_sheets',
            'read_sheets']
 
-# %% ../../nbs/io/sheets.ipynb #3082ce8e
+# %% ../../nbs/io/sheets.ipynb #b2a74977
 import csv
 import datetime
+import gzip
 import io
 import math
 import re
@@ -21,12 +22,12 @@ from zipfile import ZipFile
 
 import pandas as pd
 
-from ..core.errors import InputError, check_limit, reading
+from ..core.errors import LIMITS, InputError, check_limit, reading
 from ..core.files import unguard
 from ..core.problems import Problem
 from .times import as_number
 
-# %% ../../nbs/io/sheets.ipynb #1621d552
+# %% ../../nbs/io/sheets.ipynb #9c53e6dd
 _NAME_IT = ", or name its encoding: --encoding cp1252 for Excel's older CSV, --encoding utf-16 for its Unicode text"
 
 
@@ -35,7 +36,12 @@ def read_text(path: Path, encoding: str | None = None, advice: str = _NAME_IT) -
     with reading(path, "text"):
         check_limit(path, "bytes in a table", path.stat().st_size)
         try:
-            text = path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
+            opener = gzip.open if path.name.lower().endswith(".boris.gz") else open
+            with opener(path, "rt", encoding=encoding or "utf-8") as file:
+                # In blocks, since a small archive can unpack to any size.
+                blocks = list(islice(iter(lambda: file.read(2**20), ""), LIMITS["bytes in a table"] // 2**20 + 1))
+            check_limit(path, "bytes in a table", sum(map(len, blocks)))
+            text = "".join(blocks).removeprefix("\ufeff")
             if text[:200].count("\0") > len(text[:200]) / 4:
                 raise UnicodeError  # UTF-16, read as bytes
             return text

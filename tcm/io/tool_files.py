@@ -5,39 +5,45 @@
 # %% auto #0
 __all__ = ['Media', 'elan_document', 'boris_project']
 
-# %% ../../nbs/io/tool_files.ipynb #b9843d92
+# %% ../../nbs/io/tool_files.ipynb #2fb061e6
 import datetime
 import json
 import mimetypes
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import unquote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import pandas as pd
 
 from ..core.files import relative_path
+from .labels.drafts import Stamp, digest
 from .video import has_sound, read_header
 
-# %% ../../nbs/io/tool_files.ipynb #54090978
+# %% ../../nbs/io/tool_files.ipynb #0cc7d85a
 class Media(NamedTuple):
-    "A video's file, if it is known, and its length."
+    "A video's file, if it is known, its length, and what the model looked at in it."
 
     path: Path | None
     seconds: float
+    record: dict[str, Any] | None = None
+
+
+def _stamp(found: pd.DataFrame, media: Media, classes: Sequence[str]) -> str:
+    return Stamp(digest(found), list(classes), media.record or {}).text()
 
 
 def _now() -> str:
     return datetime.datetime.now().isoformat(timespec="seconds")
 
-# %% ../../nbs/io/tool_files.ipynb #fa190568
+# %% ../../nbs/io/tool_files.ipynb #6fc645ab
 def _elan_header(root: Element, video: Path, folder: Path) -> None:
-    relative = quote(relative_path(video, folder))
+    relative = relative_path(video, folder)
     SubElement(
         SubElement(root, "HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds"),
         "MEDIA_DESCRIPTOR",
-        MEDIA_URL=video.absolute().as_uri(),
+        MEDIA_URL=unquote(video.absolute().as_uri()),
         RELATIVE_MEDIA_URL=relative if relative.startswith("../") else f"./{relative}",
         MIME_TYPE=mimetypes.guess_type(video.name)[0] or "video/*",
     )
@@ -63,15 +69,22 @@ def elan_document(name: str, found: pd.DataFrame, media: Media, classes: Sequenc
         annotation = SubElement(SubElement(tiers[label], "ANNOTATION"), "ALIGNABLE_ANNOTATION", places)
         SubElement(annotation, "ANNOTATION_VALUE").text = label
     SubElement(root, "LINGUISTIC_TYPE", GRAPHIC_REFERENCES="false", LINGUISTIC_TYPE_ID="action", TIME_ALIGNABLE="true")
-    SubElement(root[0], "PROPERTY", NAME="lastUsedAnnotationId").text = str(len(found))
+    properties = {
+        "tcm": _stamp(found, media, classes),
+        "tcm.detections": found[["label", "start", "end"]].to_json(orient="values"),
+        "lastUsedAnnotationId": str(len(found)),
+    }
+    for key, text in properties.items():
+        SubElement(root[0], "PROPERTY", NAME=key).text = text
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
-# %% ../../nbs/io/tool_files.ipynb #5aed17a9
-def _observation(name: str, found: pd.DataFrame, media: Media, folder: Path) -> dict[str, Any]:
+# %% ../../nbs/io/tool_files.ipynb #0ab25bff
+def _observation(name: str, found: pd.DataFrame, media: Media, classes: Sequence[str], folder: Path) -> dict[str, Any]:
     file, events = relative_path(media.path, folder) if media.path else f"{name}.mp4", []
     for row in found.sort_values("start").itertuples():
-        events += [[row.start, "", row.label, "", f"score {row.score:.2f}"], [row.end, "", row.label, "", ""]]
+        events.append([row.start, "", row.label, "", f"score {row.score:.2f}", "NA"])
+        events.append([row.end, "", row.label, "", "", "NA"])
     known = {"length": round(media.seconds, 3), "fps": read_header(media.path).frame_rate if media.path else 25}
     known |= {"hasVideo": True, "hasAudio": media.path is not None and has_sound(media.path)}
     return {
@@ -80,7 +93,7 @@ def _observation(name: str, found: pd.DataFrame, media: Media, folder: Path) -> 
         "media_info": {key: {file: value} for key, value in known.items()} | {"offset": {"1": 0.0}},
         "events": sorted(events, key=lambda event: event[0]),
         "date": _now(),
-        "description": "Detected by a model",
+        "description": _stamp(found, media, classes),
         "time offset": 0.0,
         "observation time interval": [0, 0],
         "independent_variables": {},
@@ -100,7 +113,9 @@ def boris_project(
         "project_description": "",
         "time_format": "hh:mm:ss",
         "behaviors_conf": {str(n): {"type": "State event", "code": label} | blank for n, label in enumerate(classes)},
-        "observations": {name: _observation(name, rows, media[name], path.parent) for name, rows in found.items()},
+        "observations": {
+            name: _observation(name, rows, media[name], classes, path.parent) for name, rows in found.items()
+        },
     }
     project |= dict.fromkeys(
         ["subjects_conf", "independent_variables", "coding_map", "converters", "behavioral_categories_config"], {}

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['beginnings', 'read_project', 'is_boris', 'read_boris']
 
-# %% ../../../nbs/io/labels/boris.ipynb #f287858b
+# %% ../../../nbs/io/labels/boris.ipynb #a2217ae5
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError, listing, reading
+from ...core.outputs import _is_ours
 from ...core.problems import Problem, noting
 from .columns import BLANKS, find_roles, read_seconds, role_of
+from .drafts import DETECTED, Stamp, as_draft, read_stamp
 from .events import event_kinds, pair_events
-from .table import IGNORE, WATCHED, Context, DurationOf, Labels, Row
+from .table import IGNORE, WATCHED, Context, DurationOf, Labels, Row, join_labels
 from ..names import name_key, video_name
 from ..sheets import Sheet, header_key, names
 from ..times import as_number
@@ -40,6 +42,11 @@ def _on_files(events: pd.DataFrame, begins_at: Mapping[str, float], watched: Row
         for index, (since, until) in enumerate(zip(cuts, cuts[1:]), start=first):
             start, end = (round(time - begins[index], 9) for time in (since, until))
             yield row._replace(video=files[index], start=start, end=end)
+
+# %% ../../../nbs/io/labels/boris.ipynb #dc85ac5a
+def _stamp(description: str, comments: Iterable[object], classes: Iterable[str] = ()) -> Stamp | None:
+    detected = DETECTED in description or any(re.fullmatch(r"score [01]\.\d\d", str(text)) for text in comments)
+    return read_stamp(description) or (Stamp("", sorted(classes), {}) if detected else None)
 
 # %% ../../../nbs/io/labels/boris.ipynb #876533b7
 def _project_events(where: str, observation: dict[str, Any], states: set[str], problems: list[Problem]) -> pd.DataFrame:
@@ -73,37 +80,41 @@ def _interval(observation: dict[str, Any], files: list[str], watched: Row) -> It
         else:
             yield watched._replace(video=file, label=IGNORE)
 
-# %% ../../../nbs/io/labels/boris.ipynb #58bdfb88
+# %% ../../../nbs/io/labels/boris.ipynb #fa037166
+def _described(where: str, name: str, observation: dict[str, Any], columns: Mapping[str, str]) -> Row:
+    "A row with the rater and the group that the observation's variables name."
+    variables = {header_key(key): str(value) for key, value in observation.get("independent_variables", {}).items()}
+    if "rater" in columns:
+        rater = variables.get(header_key(columns["rater"]), "")
+    else:
+        rater = next((value for key, value in variables.items() if role_of(key)[0] == "rater"), "")
+    return Row(where, rater=rater, observation=name, group=variables.get(header_key(columns.get("group", "")), ""))
+
+
 def read_project(path: Path, project: dict[str, Any], context: Context) -> Labels:
     "Every observation of a video in a `.boris` file."
     states = {item["code"] for item in project["behaviors_conf"].values() if "state" in item["type"].lower()}
-    rows, problems, unlabelled, named = list[Row](), list[Problem](), list[str](), context.options.columns.get("rater")
+    as_written = _is_ours(path)
+    skipped = Labels.of()
+    parts = [skipped]
     for name, observation in project["observations"].items():
         where = f"{path} observation {name}"
         players = observation["file"].values() if observation["type"] == "MEDIA" else []
         files: list[str] = next(filter(None, players), [])
-        if not files or not observation["events"]:
-            problems.append(
-                Problem(
-                    where,
-                    "left out, since it has no "
-                    + ("events yet. If nothing happened, add a [watched] state." if files else "video."),
-                )
-            )
-            unlabelled += files
+        comments = (text for event in observation["events"] for text in event[4:5])
+        stamp = _stamp(observation.get("description", ""), comments, states)
+        if not files or not (observation["events"] or stamp):
+            lack = "events yet. If nothing happened, add a [watched] state." if files else "video."
+            skipped.problems.append(Problem(where, f"left out, since it has no {lack}"))
+            skipped.unlabelled += files
             continue
-        variables = {header_key(key): str(value) for key, value in observation.get("independent_variables", {}).items()}
-        raters = [
-            key for key in variables if (key == header_key(named) if named is not None else role_of(key)[0] == "rater")
-        ]
-        group = variables.get(header_key(context.options.columns.get("group", "")), "")
-        watched = Row(where, rater="".join(variables[key] for key in raters[:1]), observation=name, group=group)
-        with noting(problems, where), reading(where, "a BORIS observation"):
-            rows += _on_files(
-                _project_events(where, observation, states, problems), _project_files(observation, files), watched
-            )
+        with noting(skipped.problems, where), reading(where, "a BORIS observation"):
+            watched = _described(where, name, observation, context.options.columns)
+            events = _project_events(where, observation, states, skipped.problems)
+            rows = [*_on_files(events, _project_files(observation, files), watched)]
             rows += _interval(observation, files, watched)
-    return Labels.of(rows, problems=problems, unlabelled=unlabelled)
+            parts.append(as_draft(rows, stamp, as_written) if stamp else Labels.of(rows))
+    return join_labels(parts)
 
 # %% ../../../nbs/io/labels/boris.ipynb #e4b93e82
 _MEDIA = ("media_file_name", "media_file_path", "media_file")
@@ -131,7 +142,7 @@ def _column(sheet: Sheet, *keys: str, last: bool = False) -> pd.Series:
 def _above(sheet: Sheet, title: str) -> list[str]:
     return [row[1] for row in sheet.preamble if row[:1] == [title] and len(row) > 1]
 
-# %% ../../../nbs/io/labels/boris.ipynb #5fbc82d7
+# %% ../../../nbs/io/labels/boris.ipynb #293e76bf
 def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     "Each row's event, with what the row says of its observation."
     aggregated = {"start_s", "stop_s"} <= set(sheet.keys)
@@ -141,7 +152,8 @@ def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     events["label"], events["media"] = names(_column(sheet, "behavior", last=True)), _column(sheet, *_MEDIA, last=True)
     events["subject"] = names(_column(sheet, "subject", last=True)).replace("No focal subject", "")
     events["modifier"] = sheet.cells.filter(regex="^modifiers?(_[0-9]+)?$").assign(none="").sum(axis=1)
-    for key in ("observation_id", "source", "time_offset_s", "media_duration_s", "total_length"):
+    events["comment"] = _column(sheet, "comment_start", "comment", last=True)
+    for key in ("observation_id", "description", "source", "time_offset_s", "media_duration_s", "total_length"):
         events[key] = _column(sheet, key)
     others = [n for n, key in enumerate(sheet.keys) if role_of(key)[0] not in ("rater", "split")]
     chosen = {role: name for role, name in context.options.columns.items() if role in ("rater", "split", "group")}
@@ -190,10 +202,11 @@ def _playlist(sheet: Sheet, events: pd.DataFrame, duration_of: DurationOf) -> di
         )
     return lengths
 
-# %% ../../../nbs/io/labels/boris.ipynb #de19cfbe
+# %% ../../../nbs/io/labels/boris.ipynb #84561116
 def read_boris(sheet: Sheet, context: Context) -> Labels:
     "Either kind of export."
-    rows, above = list[Row](), _above(sheet, "Time offset (s)")
+    parts = []
+    above = _above(sheet, "Time offset (s)")
     if not above and "time_offset_s" not in sheet.keys:
         message = (
             "the observation's time offset is unknown, and is taken as 0. If one was set, give the .boris project."
@@ -215,5 +228,7 @@ def read_boris(sheet: Sheet, context: Context) -> Labels:
             watched = Row(
                 sheet.name, split=first["split"], rater=first["rater"], observation=name, group=first["group"]
             )
-            rows += _on_files(events, beginnings(lengths, offset), watched)
-    return Labels.of(rows, problems=sheet.problems)
+            rows = _on_files(events, beginnings(lengths, offset), watched)
+            stamp = _stamp(first["description"] or "".join(_above(sheet, "Description")), events["comment"])
+            parts.append(as_draft(rows, stamp) if stamp else Labels.of(rows))
+    return join_labels([Labels.of(problems=sheet.problems), *parts])

@@ -24,7 +24,7 @@ from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
 from ..times import COULD_BE_THOUSANDS, in_seconds, parse_times, split_unit
 
-# %% ../../../nbs/io/labels/columns.ipynb #0a6016f8
+# %% ../../../nbs/io/labels/columns.ipynb #d21812e0
 HEADERS = {
     "video": [
         "video",
@@ -65,6 +65,8 @@ HEADERS = {
     "status": [],
     "group": [],
     "unit": ["unit units time_unit"],
+    "moment": ["moment"],
+    "from_model": ["from_model"],
     "score": ["score", "confidence probability"],
 }
 

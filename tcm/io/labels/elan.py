@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['Span', 'read_elan']
 
-# %% ../../../nbs/io/labels/elan.ipynb #fe99f03a
+# %% ../../../nbs/io/labels/elan.ipynb #d8977e11
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError, check_limit, listing, reading
+from ...core.outputs import _is_ours
 from ...core.problems import Problem, noting
-from .table import LabelOptions, Labels, Row, as_marks
+from .drafts import Stamp, as_draft, read_stamp
+from .table import Context, LabelOptions, Labels, Row, as_marks, as_table, join_labels
+from ..names import match_names, name_key
 
 # %% ../../../nbs/io/labels/elan.ipynb #cc813fac
 Span = tuple[float, float]
@@ -68,35 +72,115 @@ def _spans(path: Path, root: Any) -> dict[Any, Span]:
             spans.update(zip(siblings, zip(edges, edges[1:])))
     return spans
 
-# %% ../../../nbs/io/labels/elan.ipynb #95c744eb
-def _annotations(path: Path, name: str, options: LabelOptions) -> Iterator[tuple[Row, str]]:
-    "A row for the video, and then one for each annotation, with its tier. The label is the annotation's text."
+# %% ../../../nbs/io/labels/elan.ipynb #79f8cc0a
+def _video(url: str, known: Collection[str], encoded: bool) -> str:
+    "The file's name in a media URL. `encoded` says that its writer is known to encode them."
+    name = url.rpartition("/")[2]
+    decoded = unquote(name)
+    if decoded == name or match_names([name], known):
+        return name
+    return decoded if match_names([decoded], known) or (encoded and quote(decoded) == name) else name
+
+
+def _annotations(path: Path, root: Any, video: Row, origin: float) -> Iterator[tuple[Row, str]]:
+    "A row for each annotation, whose label is its text, with its tier's title."
+    spans = _spans(path, root)
+    for tier in root.iter("TIER"):
+        title = tier.attrib["TIER_ID"]
+        signed = re.search(r"(?i)rater|coder|annotator|observer", title)
+        observation = f"{video.observation} {tier.get('ANNOTATOR') or (title if signed else '')}".strip()
+        row = video._replace(subject=tier.get("PARTICIPANT", ""), observation=observation)
+        for item in tier.findall("ANNOTATION/*"):
+            start, end = ((time + origin) / 1000 for time in spans[item])
+            where = f"{path} annotation {item.get('ANNOTATION_ID')}"
+            text = item.findtext("ANNOTATION_VALUE", "").strip()
+            yield row._replace(where=where, label=text, start=start, end=end), title
+
+# %% ../../../nbs/io/labels/elan.ipynb #13f7a72c
+def _best_overlap(row: Any, label: str, detections: pd.DataFrame) -> float:
+    "The highest IoU of `row` with a detection of the class `label`."
+    own = detections[detections["label"].map(name_key) == name_key(label)]
+    shared = np.minimum(own["end"], row.end) - np.maximum(own["start"], row.start)
+    return max([0, *shared / (np.maximum(own["end"], row.end) - np.minimum(own["start"], row.start))])
+
+
+def _corrected_class(
+    row: Any, classes: Collection[str], detections: pd.DataFrame | None, class_from: str | None
+) -> str:
+    "The class of an annotation in a tier of a draft. `classes` are name keys."
+    if name_key(row.label) in ("", name_key(row.tier)) or class_from == "tier":
+        return row.tier
+    if name_key(row.label) not in classes or class_from == "value":
+        return row.label
+    if detections is not None:
+        moved, typed = (_best_overlap(row, label, detections) for label in (row.label, row.tier))
+        if moved != typed or moved == 0:
+            return row.tier if moved > typed else row.label
+    raise InputError(
+        f"{row.where} says {row.label}, but lies in the tier {row.tier}. "
+        "Make the two agree, or pass --class-from tier if it was moved, or value if it was typed over."
+    )
+
+# %% ../../../nbs/io/labels/elan.ipynb #8cfb7205
+def _read_draft(path: Path, root: Any, table: pd.DataFrame, stamp: Stamp, options: LabelOptions) -> Labels:
+    "Give the annotations of a draft their classes, and leave out its notes."
+    classes = set(map(name_key, stamp.classes))
+    listed = root.findtext("HEADER/PROPERTY[@NAME='tcm.detections']")
+    detections = pd.DataFrame(json.loads(listed), columns=["label", "start", "end"]) if listed else None
+    notes = []
+    for tier, own in table[table["tier"] != ""].groupby("tier"):
+        holds_classes = name_key(tier) in classes or set(map(name_key, own["label"])) <= {"", name_key(tier), *classes}
+        if holds_classes or tier in options.tiers:
+            found = [_corrected_class(row, classes, detections, options.class_from) for row in own.itertuples()]
+            table.loc[own.index, "label"] = found
+        else:
+            notes.append(tier)
+    table = table.assign(observation=table["observation"].iloc[0])[~table["tier"].isin(notes)]
+    draft = as_draft(table, stamp, _is_ours(path))
+    if notes:
+        message = f"the tier {listing(notes)} is new, and is left out as notes. If it holds actions, see --tier."
+        draft.problems.append(Problem(str(path), message))
+    draft.table = draft.table[_chosen(table, options)].assign(tier="")
+    return draft
+
+
+def _chosen(table: pd.DataFrame, options: LabelOptions) -> pd.Series:
+    "Whether each row is in a tier that is to be read."
+    return table["title"].isin(["", *options.tiers]) | (not options.tiers)
+
+# %% ../../../nbs/io/labels/elan.ipynb #903b0e20
+def _stamp(root: Any) -> Stamp | None:
+    stamp = read_stamp(root.findtext("HEADER/PROPERTY[@NAME='tcm']", ""))
+    if stamp or root.get("AUTHOR") != "tcm":
+        return stamp
+    texts = {tier.get("TIER_ID"): {item.text for item in tier.iter("ANNOTATION_VALUE")} for tier in root.iter("TIER")}
+    return Stamp("", [tier for tier, found in texts.items() if tier in found or not found], {})
+
+
+def _read_file(path: Path, name: str, context: Context) -> Labels:
+    "A row for the video, and one for each annotation. Those whose class is still open have a `tier`."
     check_limit(path, "bytes in a table", path.stat().st_size)
     root = ElementTree.parse(path).getroot()
+    titles = [tier.attrib["TIER_ID"] for tier in root.iter("TIER")]
+    if missing := [title for title in context.options.tiers if title not in titles]:
+        raise InputError(f"{path} has no tier named {listing(missing)}. It has {listing(titles)}.")
     linked = sorted(root.iter("MEDIA_DESCRIPTOR"), key=lambda item: item.get("MIME_TYPE", "").startswith("audio"))
     media = linked[0].attrib if linked else {}
-    video, origin = unquote(media.get("MEDIA_URL", path.stem)).rpartition("/")[2], float(media.get("TIME_ORIGIN", 0))
-    spans, tiers = _spans(path, root), {tier.attrib["TIER_ID"]: tier for tier in root.iter("TIER")}
-    if missing := [title for title in options.tiers if title not in tiers]:
-        raise InputError(f"{path} has no tier named {listing(missing)}. It has {listing(tiers)}.")
-    yield Row(str(path), video, observation=name), "" if spans else "unlabelled"
-    for title in options.tiers or tiers:
-        signed = re.search(r"(?i)rater|coder|annotator|observer", title)
-        observation = f"{name} {tiers[title].get('ANNOTATOR') or (title if signed else '')}".strip()
-        for item in tiers[title].findall("ANNOTATION/*"):
-            start, end = ((time + origin) / 1000 for time in spans[item])
-            where, text = (
-                f"{path} annotation {item.get('ANNOTATION_ID')}",
-                item.findtext("ANNOTATION_VALUE", "").strip(),
-            )
-            yield (
-                Row(
-                    where, video, text, start, end, subject=tiers[title].get("PARTICIPANT", ""), observation=observation
-                ),
-                title,
-            )
+    stamp = _stamp(root)
+    encoded = stamp is not None and not stamp.digest
+    video = Row(str(path), _video(media.get("MEDIA_URL", path.stem), context.known, encoded), observation=name)
+    found = [(video, ""), *_annotations(path, root, video, float(media.get("TIME_ORIGIN", 0)))]
+    table = as_table(row for row, _ in found).assign(title=[title for _, title in found])
+    marks = as_marks(table["title"]).fillna(as_marks(table["label"]))
+    table = table.assign(label=marks.fillna(table["label"]), tier=table["title"].mask(marks.notna(), ""))
+    if stamp:
+        return _read_draft(path, root, table, stamp, context.options)
+    if len(table) == 1:
+        problem = Problem(str(path), "it has no annotation, so its video is unlabelled.")
+        return Labels.of(problems=[problem], unlabelled=[video.video])
+    return Labels(table[_chosen(table, context.options)])
 
-# %% ../../../nbs/io/labels/elan.ipynb #4d8fe14c
+# %% ../../../nbs/io/labels/elan.ipynb #d3cbc587
 def _class_tiers(rows: pd.DataFrame, problems: list[Problem]) -> list[str]:
     "The tiers whose names are classes."
     texts, classes = rows.groupby("tier")["label"].agg(frozenset), []
@@ -117,27 +201,20 @@ def _class_tiers(rows: pd.DataFrame, problems: list[Problem]) -> list[str]:
     return classes
 
 
-def read_elan(files: Mapping[Path, str], options: LabelOptions) -> Labels:
+def read_elan(files: Mapping[Path, str], context: Context) -> Labels:
     "The `.eaf` files, each with a name for its observation. One with no annotation has not been labelled yet."
-    found, problems, unlabelled = list[tuple[Row, str]](), list[Problem](), []
+    parts = [Labels(as_table([]).assign(tier=""))]
     for path, name in files.items():
-        with noting(problems, path), reading(path, "an ELAN file"):
-            own = list(_annotations(path, name, options))
-            if own[0][1]:
-                problems.append(Problem(str(path), "it has no annotation, so its video is unlabelled."))
-                unlabelled.append(own[0][0].video)
-            else:
-                found += own
-    labels = Labels.of((row for row, _ in found), problems=problems, unlabelled=unlabelled)
-    tiers = pd.Series([tier for _, tier in found], dtype=str)
-    marks = as_marks(tiers).fillna(as_marks(labels.table["label"]))
-    labels.table["label"], tiers = marks.fillna(labels.table["label"]), tiers.mask(marks.notna(), "")
-    if options.class_from == "tier":
-        labels.table["label"] = marks.fillna(tiers)
-    elif options.class_from is None and (tiers != "").any():
-        named = _class_tiers(labels.table.assign(tier=tiers)[tiers != ""], problems)
-        labels.table["label"] = labels.table["label"].mask(tiers.isin(named), tiers)
-    empty = (tiers != "") & (labels.table["label"] == "")
+        with noting(parts[0].problems, path), reading(path, "an ELAN file"):
+            parts.append(_read_file(path, name, context))
+    labels = join_labels(parts)
+    table = labels.table
+    undecided = table["tier"].fillna("") != ""
+    named = list(table["tier"][undecided].unique()) if context.options.class_from == "tier" else []
+    if context.options.class_from is None and undecided.any():
+        named = _class_tiers(table[undecided], labels.problems)
+    table["label"] = table["label"].mask(table["tier"].isin(named), table["tier"])
+    empty = undecided & (table["label"] == "")
     labels.report(empty, "left out, because it has no text.")
-    labels.table = labels.table[~empty]
+    labels.table = as_table(table[~empty])
     return labels

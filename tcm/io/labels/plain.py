@@ -179,7 +179,19 @@ def _are_points(sheet: Sheet) -> pd.Series:
     ]
     return pd.concat([pd.Series(False, sheet.cells.index), *kinds], axis=1).any(axis=1)
 
-# %% ../../../nbs/io/labels/plain.ipynb #f7e440b2
+# %% ../../../nbs/io/labels/plain.ipynb #1da12c3c
+def _with_our_columns(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) -> pd.DataFrame:
+    if "from_model" in roles:
+        said = sheet.column(roles["from_model"]).str.casefold()
+        rows = rows.assign(from_model=~said.isin(["", "false", "0", "no", "falsch", "faux", "falso"]))
+    if "moment" in roles:
+        moment = parse_times(sheet.cells.iloc[:, [roles["moment"]]], sheet.delimiter).iloc[:, 0]
+        expected = (moment - (rows["end"] - rows["start"]) / 2).clip(lower=0)
+        centred = (rows["start"] - expected).abs() < 0.002
+        rows = rows.assign(moment=moment.where(centred), point=rows["point"] | centred)
+    return rows
+
+# %% ../../../nbs/io/labels/plain.ipynb #00526175
 def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     "A sheet in any of these layouts."
     chosen = context.options.columns
@@ -202,6 +214,7 @@ def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
         rows["end"] = times["end"] if "end" in times else rows["start"] + times["duration"]
         rows["point"] = _are_points(sheet)
         rows["end"] = rows["end"].mask(rows["point"] & rows["end"].isna(), rows["start"])
+        rows = _with_our_columns(sheet, roles, rows)
     refused = [problem.where for problem in sheet.problems if problem.fatal]
     used = [role for role in ("video", "label", *wanted, "split", "rater", "subject", "group") if role in roles]
     columns_read = ", ".join(f"{role}={sheet.header[roles[role]]}" for role in used)

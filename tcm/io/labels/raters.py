@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clashes', 'choose_rater', 'note_doubles', 'note_subjects']
 
-# %% ../../../nbs/io/labels/raters.ipynb #c4484a72
+# %% ../../../nbs/io/labels/raters.ipynb #995d806d
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -14,11 +14,12 @@ import pandas as pd
 
 from ...core.errors import listing
 from ...core.problems import Problem
-from .table import MARKS, Labels
+from .table import MARKS, Labels, actions_in
 from ..sheets import header_key
 
-# %% ../../../nbs/io/labels/raters.ipynb #5b00e8d8
-def _clash(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+# %% ../../../nbs/io/labels/raters.ipynb #eddd159e
+def _overlap(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    "Whether two sets of actions cover some of the same time, and have a class of one subject in common."
     if first["start"].min() >= second["end"].max() or second["start"].min() >= first["end"].max():
         return False
     own, other = (rows[["label", "subject"]].drop_duplicates() for rows in (first, second))
@@ -26,10 +27,21 @@ def _clash(first: pd.DataFrame, second: pd.DataFrame) -> bool:
     return bool(((mine == theirs) | (mine == "") | (theirs == "")).any())
 
 
-def clashes(segments: pd.DataFrame) -> dict[str, list[str]]:
+def _clash(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    same_draft = first["draft"].iloc[0] == second["draft"].iloc[0] != ""
+    first, second = actions_in(first), actions_in(second)
+    own, other = (pd.MultiIndex.from_frame(rows[["label", "start", "end", "subject"]]) for rows in (first, second))
+    only_first, only_second = first[~own.isin(other)], second[~other.isin(own)]
+    if only_first.empty and only_second.empty:
+        return False
+    if same_draft or first.empty or second.empty:
+        return same_draft
+    return only_first.empty or only_second.empty or _overlap(only_first, second) or _overlap(first, only_second)
+
+
+def clashes(table: pd.DataFrame) -> dict[str, list[str]]:
     "For each video that has them, the observations that clash with another."
-    segments = segments.drop_duplicates(["video", "label", "start", "end", "subject"])
-    several = segments[segments.groupby("video")["observation"].transform("nunique") > 1]
+    several = table[table.groupby("video")["observation"].transform("nunique") > 1]
     found = {}
     for video, rows in several.groupby("video"):
         parts = dict(list(rows.groupby("observation")))
@@ -37,7 +49,7 @@ def clashes(segments: pd.DataFrame) -> dict[str, list[str]]:
             found[video] = sorted(names)
     return found
 
-# %% ../../../nbs/io/labels/raters.ipynb #b2d7f875
+# %% ../../../nbs/io/labels/raters.ipynb #18bad1c6
 def _preference(name: str, wanted: Sequence[str], among_words: bool) -> float:
     "Lower for an earlier choice, and infinite for a name that was not chosen."
     key = f"_{header_key(name)}_"
@@ -63,12 +75,12 @@ def _choose_raters(labels: Labels, wanted: Sequence[str]) -> bool:
 
 def _choose_observations(labels: Labels, wanted: Sequence[str]) -> None:
     dropped = set[tuple[str, str]]()
-    for video, names in clashes(labels.segments).items():
+    for video, names in clashes(labels.table).items():
         ranks = {name: _preference(name, wanted, True) for name in names}
         dropped |= {(video, name) for name in names if ranks[name] > min(ranks.values())}
     labels.table = labels.table[~pd.MultiIndex.from_frame(labels.table[["video", "observation"]]).isin(dropped)]
 
-# %% ../../../nbs/io/labels/raters.ipynb #9b480620
+# %% ../../../nbs/io/labels/raters.ipynb #f7ab2d7e
 def choose_rater(labels: Labels, wanted: str | Sequence[str]) -> None:
     "Keep the `wanted` raters' rows, and note each video that would still be labelled twice."
     if wanted := [wanted] if isinstance(wanted, str) else wanted:
@@ -81,15 +93,22 @@ def choose_rater(labels: Labels, wanted: str | Sequence[str]) -> None:
     people = signed.drop_duplicates(["video", "rater"])
     raters = people[people["video"].duplicated(keep=False)].groupby("video")["rater"].agg(sorted).to_dict()
     where = labels.table.drop_duplicates("video").set_index("video")["where"]
-    for video, names in (clashes(labels.segments) | raters).items():
-        kind = "raters" if video in raters else "observations of the same stretch"
-        message = f"{video} has several {kind} ({listing(names)}), which are never pooled. Pick one with --rater NAME."
+    for video, names in (clashes(labels.table) | raters).items():
+        if video in raters:
+            message = (
+                f"{video} has several raters ({listing(names)}), which are never pooled. Pick one with --rater NAME."
+            )
+        else:
+            message = (
+                f"{video} has several observations that clash ({listing(names)}), which are never pooled. "
+                "Remove any that is an old copy, or pick one with --rater NAME."
+            )
         labels.problems.append(Problem(where[video], message, True))
 
-# %% ../../../nbs/io/labels/raters.ipynb #bb79448c
+# %% ../../../nbs/io/labels/raters.ipynb #50213ff7
 def note_doubles(labels: Labels) -> None:
     "Note it if a quarter of the segments lie mostly inside the one before, of the same class and subject."
-    rows = labels.segments.sort_values("start")
+    rows = labels.segments.query("moment.isna()").sort_values("start")  # point events may well come in bursts
     shared = np.minimum(rows["end"], rows.groupby(["video", "label", "subject"])["end"].shift()) - rows["start"]
     if (doubled := shared > (rows["end"] - rows["start"]) / 2).mean() >= 0.25:
         message = "many segments overlap another of their class. If they are two raters', pass --column rater=NAME."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['name_of', 'read_labels', 'load_truth']
 
-# %% ../../../nbs/io/labels/read.ipynb #ffde06ef
+# %% ../../../nbs/io/labels/read.ipynb #5720b5c5
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -16,7 +16,7 @@ from typing import Any
 import pandas as pd
 
 from ...core.errors import InputError, reading
-from ...core.files import find_files, is_stored, read_config
+from ...core.files import find_files, is_stored, read_config, walk
 from ...core.problems import Problem, noting
 from .benchmarks import is_charades, is_thumos, read_charades, read_database, read_thumos
 from .boris import is_boris, read_boris, read_project
@@ -33,7 +33,7 @@ from ..sheets import OTHER_WORKBOOKS, WORKBOOK_SUFFIXES, Sheet, read_sheets, rea
 from ..splits import SPLITS
 from ..times import parse_times
 
-# %% ../../../nbs/io/labels/read.ipynb #e0a1c25d
+# %% ../../../nbs/io/labels/read.ipynb #cbc4c3c5
 _DETECTIONS = "left out, because it holds detections, which are not truth. To use it, give it as the one label file."
 
 
@@ -69,25 +69,30 @@ def _read_sheets(path: Path, sheets: list[Sheet], context: Context, in_folder: b
                 labels = read_charades(path, sheet)
             else:
                 labels = read_boris(sheet, context) if is_boris(sheet) else read_table(sheet, path, context)
+                labels.table["from_model"] |= _is_scored(sheet) and not is_boris(sheet)
         labels.table["observation"] = sheet.title + " " + labels.table["observation"]
         yield labels
 
-# %% ../../../nbs/io/labels/read.ipynb #de4e106c
+# %% ../../../nbs/io/labels/read.ipynb #fdfdeb7b
 def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> Iterator[Labels]:
     keys = content.keys() if isinstance(content, dict) else set()
     lists = [content] if isinstance(content, list) else [value for value in content.values() if isinstance(value, list)]
     items = (
         [[content]] if {"data", "annotations"} <= keys else [own for own in lists if own and isinstance(own[0], dict)]
     )
+    detections = "results" in keys and isinstance(content["results"], dict)
     if {"observations", "behaviors_conf"} <= keys:
         yield read_project(path, content, context)
     elif {"metadata", "view"} <= keys:
         yield read_via(path, content, context.options)
-    elif "results" in keys and not items and in_folder:
+    elif detections and in_folder:
         yield _left_out(path, _DETECTIONS)
-    elif "results" in keys and not items:
-        rows = [{"video": video, **row} for video, found in content["results"].items() for row in found]
-        yield from _read_sheets(path, [json_sheet(path, rows)], context, in_folder)
+    elif detections:
+        nothing: list[dict[str, Any]] = [dict.fromkeys(["label", "start", "end"])] if context.as_results else []
+        rows = [{"video": video, **row} for video, found in content["results"].items() for row in found or nothing]
+        for labels in _read_sheets(path, [json_sheet(path, rows)], context, in_folder):
+            labels.table["from_model"] = True
+            yield labels
     elif "database" in keys or (keys and all(isinstance(value, dict) for value in content.values())):
         yield read_database(path, content, context.options)
     elif len(items) > 1 and len(lists) == len(keys):  # a list of rows for each video
@@ -107,14 +112,17 @@ def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> I
         }
         yield from _read_sheets(path, [json_sheet(path, [shared | row for row in items[0]])], context, in_folder)
 
-# %% ../../../nbs/io/labels/read.ipynb #1f381a7b
+# %% ../../../nbs/io/labels/read.ipynb #2d08b8a3
+_JSON = (".json", ".boris", ".boris.gz")
+
+
 def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels]:
     options, rank = context.options, partial(_rank, options=context.options)
     if in_folder and path.stem.endswith("_predictions"):  # DeepEthogram's, which look just like its labels
         yield _left_out(path, _DETECTIONS)
     elif path.suffix.lower() in WORKBOOK_SUFFIXES + OTHER_WORKBOOKS:
         yield from _read_sheets(path, read_sheets(path, rank), context, in_folder)
-    elif (text := read_text(path, options.encoding)) and path.suffix.lower() in (".json", ".boris"):
+    elif (text := read_text(path, options.encoding)) and path.name.lower().endswith(_JSON):
         with reading(path, "labels"):
             yield from _read_json(path, json.loads(text), context, in_folder)
     elif is_via_csv(text):
@@ -126,15 +134,16 @@ def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels
     else:
         yield from _read_sheets(path, text_sheets(path, text, rank), context, in_folder)
 
-# %% ../../../nbs/io/labels/read.ipynb #d740535a
-_SUFFIXES = (".csv", ".tsv", ".json", ".boris", ".eaf", ".txt", *WORKBOOK_SUFFIXES, *OTHER_WORKBOOKS)
+# %% ../../../nbs/io/labels/read.ipynb #eb1353d4
+_SUFFIXES = (".csv", ".tsv", *_JSON, ".eaf", ".txt", *WORKBOOK_SUFFIXES, *OTHER_WORKBOOKS)
 _NOTES = re.compile(r"(?i)(readme.*|licen[cs]e.*|notes?|mapping.*|detclasslist)\.txt")
 
 
 def _label_files(path: Path, problems: list[Problem]) -> list[Path]:
-    files = find_files(path, _SUFFIXES)
     if not path.is_dir():
-        return files
+        return find_files(path, ())
+    present = [file for file in walk(path) if not file.name.lower().endswith(".videos.csv")]
+    files = [file for file in present if file.name.lower().endswith(_SUFFIXES)]
     texts = [file for file in files if file.suffix.lower() == ".txt" and not _NOTES.fullmatch(file.name)]
     others = [file for file in files if file.suffix.lower() != ".txt"]
     if thumos := [file for file in texts if file.stem.endswith(("_val", "_test"))]:
@@ -160,7 +169,7 @@ def _observation(file: Path, root: Path) -> str:
     "A name by which `--rater` can pick a file."
     return (file.relative_to(root) if root.is_dir() else Path(file.name)).as_posix()
 
-# %% ../../../nbs/io/labels/read.ipynb #88717eed
+# %% ../../../nbs/io/labels/read.ipynb #b48d5ed6
 def _read_path(path: Path, context: Context) -> Labels:
     problems: list[Problem] = []
     bundle = path if path.suffix == ".bundle" and path.exists() else None
@@ -168,7 +177,7 @@ def _read_path(path: Path, context: Context) -> Labels:
         path = truth
     files = _label_files(path, problems)
     elan = {file: _observation(file, path) for file in files if file.suffix.lower() == ".eaf"}
-    parts = [read_elan(elan, context.options)] if elan else []
+    parts = [read_elan(elan, context)] if elan else []
     for file in (file for file in files if file not in elan):
         with noting(problems, file):
             for part in _read_file(file, context, path.is_dir()):
@@ -182,7 +191,7 @@ def _read_path(path: Path, context: Context) -> Labels:
         apply_bundles(labels, path, bundle)
     return labels
 
-# %% ../../../nbs/io/labels/read.ipynb #d8288911
+# %% ../../../nbs/io/labels/read.ipynb #ab55cb1b
 def name_of(labels: object) -> str:
     "For messages."
     return "The labels" if isinstance(labels, pd.DataFrame) else str(labels)
@@ -193,17 +202,19 @@ def read_labels(
     options: LabelOptions | None = None,
     known: Collection[str] = (),  # The names of the videos or feature files at hand
     duration_of: DurationOf = lambda name: None,  # Some files make sense only with the videos' lengths
+    as_results: bool = False,  # Keep the detections that nobody has corrected
 ) -> Labels:
     "Read and validate labels, going on past any fault. Call `settle` on the result to act on its problems."
-    context = Context(options or LabelOptions(), known, duration_of)
+    context = Context(options or LabelOptions(), known, duration_of, as_results)
     if isinstance(path, pd.DataFrame):
         labels = join_labels(_read_sheets(Path("labels"), [Sheet.from_frame("The labels", path)], context, False))
     else:
         labels = _read_path(Path(path), context)
+    validate(labels, context.options, known, as_results)
     if labels.table.empty and not any(problem.fatal for problem in labels.problems):
         reasons = "".join(f" {problem.where}: {problem.message}" for problem in labels.problems[:3])
         labels.problems.append(Problem(name_of(path), f"there are no labels in it.{reasons}", True))
-    return validate(labels, context.options, known)
+    return labels
 
 # %% ../../../nbs/io/labels/read.ipynb #5fa985a0
 def load_truth(

@@ -18,7 +18,7 @@ from ...core.errors import InputError
 from ...core.problems import Problem, settle
 from ..times import SECONDS_IN
 
-# %% ../../../nbs/io/labels/table.ipynb #7f1bc268
+# %% ../../../nbs/io/labels/table.ipynb #8592fb0a
 @dataclass(frozen=True)
 class LabelOptions:
     "What a label file cannot say for itself."
@@ -59,8 +59,9 @@ class Context(NamedTuple):
     options: LabelOptions = LabelOptions()
     known: Collection[str] = ()
     duration_of: DurationOf = lambda name: None
+    as_results: bool = False  # A model's detections are wanted, corrected or not
 
-# %% ../../../nbs/io/labels/table.ipynb #a0bc3248
+# %% ../../../nbs/io/labels/table.ipynb #904d2c27
 COLUMNS = ["video", "label", "start", "end", "split"]
 WATCHED, IGNORE = MARKS = ("[watched]", "[ignore]")
 
@@ -92,6 +93,8 @@ class Row(NamedTuple):
     group: str = ""  # What it shares with videos that must lie in its fold, such as the animal
     moment: float = np.nan  # When a point event happened, once it has been given a length to be learned by
     from_model: bool = False  # It began as a model's detection, so it is no fair test of a model
+    draft: str = ""  # Which stamped detections it is from. Copies of one file share this
+    untouched: bool = False  # Nobody has changed those detections
 
 
 def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
@@ -100,10 +103,10 @@ def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
         rows = pd.DataFrame([Row(*row) for row in rows], columns=Row._fields)
     missing = {name: value for name, value in Row._field_defaults.items() if name not in rows}
     types = dict.fromkeys(Row._fields, str) | dict.fromkeys(["start", "end", "moment"], float)
-    types |= dict.fromkeys(["point", "from_model"], bool)
+    types |= dict.fromkeys(["point", "from_model", "untouched"], bool)
     return rows.assign(**missing)[list(Row._fields)].astype(types)
 
-# %% ../../../nbs/io/labels/table.ipynb #7f041286
+# %% ../../../nbs/io/labels/table.ipynb #b0a3b880
 @dataclass
 class Labels:
     "A table of `Row`s, and what else their files held."
@@ -118,6 +121,7 @@ class Labels:
     columns: list[str] = field(default_factory=list)  # For each table, the columns that were read
     ids: dict[str, str] = field(default_factory=dict)  # The labels' own name for a video whose file has another
     records: dict[str, dict[str, Any]] = field(default_factory=dict)  # What a file of ours says that a model looked at
+    stamps: dict[str, dict[str, Any]] = field(default_factory=dict)  # The same by draft, until one is chosen
     doubts: list[tuple[str, float, float]] | None = None  # Stretches that are far too empty; None until we have looked
 
     @classmethod
@@ -137,7 +141,9 @@ class Labels:
 
     def sheet(self) -> pd.DataFrame:
         "The columns to write down. They read back as the same labels."
-        return self.table[COLUMNS + [name for name in ("rater", "subject", "group") if (self.table[name] != "").any()]]
+        filled = self.table[["rater", "subject", "group"]] != ""
+        filled = filled.assign(moment=self.table["moment"].notna(), from_model=self.table["from_model"])
+        return self.table[[*COLUMNS, *filled.columns[filled.any()]]]
 
     def report(self, rows: pd.Series, message: str, fatal: bool = False) -> None:
         "Add a problem for each of the `rows` that is true."
@@ -149,7 +155,7 @@ class Labels:
         self.problems = []
         return self
 
-# %% ../../../nbs/io/labels/table.ipynb #f9f0e99d
+# %% ../../../nbs/io/labels/table.ipynb #dc8933c7
 def join_labels(parts: Iterable[Labels]) -> Labels:
     "The labels of several files as one."
     parts = [Labels.of(), *parts]
@@ -163,4 +169,5 @@ def join_labels(parts: Iterable[Labels]) -> Labels:
         joined.ambiguous += part.ambiguous
         joined.columns += part.columns
         joined.records |= part.records
+        joined.stamps |= part.stamps
     return joined

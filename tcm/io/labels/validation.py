@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #c9038960
+# %% ../../../nbs/io/labels/validation.ipynb #38486af5
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,21 +15,22 @@ import pandas as pd
 
 from ...core.errors import check_limit, listing
 from ...core.problems import Problem
+from .drafts import drop_untouched, records_of
 from .raters import choose_rater, note_doubles, note_subjects
 from .table import COLUMNS, MARKS, LabelOptions, Labels, as_marks
 from .watched import cut_to, marked_spans
 from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
 
-# %% ../../../nbs/io/labels/validation.ipynb #bb79db33
+# %% ../../../nbs/io/labels/validation.ipynb #00f1da06
 def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     table = labels.table
     written = [*table["video"].unique(), *labels.unlabelled, *(video for video, _, _ in labels.ambiguous)]
     matches = match_names(written, known)
     renamed = {text: matches.get(text, video_name(text)) for text in written}
     folders: dict[str, set[str]] = defaultdict(set)
-    for text, name in renamed.items():
-        folders[name] |= {name_key(folder) for folder in re.split(r"[\\/]", text)[-2:-1] if folder != "."}
+    for text in table["video"][~table["untouched"]].unique():
+        folders[renamed[text]] |= {name_key(folder) for folder in re.split(r"[\\/]", text)[-2:-1] if folder != "."}
     table["video"] = table["video"].map(renamed).astype(str)
     clashes = [name for name, found in folders.items() if len(found) > 1]
     labels.report(table["video"].isin(clashes), "files in different folders share this name. Rename one.", True)
@@ -82,7 +83,7 @@ def _tidy_splits(labels: Labels) -> None:
     labels.report(first & cannot_say, "this video is for training, since its file cannot give it a split.")
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
-# %% ../../../nbs/io/labels/validation.ipynb #2ae753fe
+# %% ../../../nbs/io/labels/validation.ipynb #8f6069ad
 def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     table = labels.table
     named, timed = table["label"] != "", table[["start", "end"]].notna()
@@ -91,17 +92,21 @@ def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     mark = table["label"].isin(MARKS)
     labels.report(named & ~mark & ~np.isfinite(table["start"] + table["end"]), "the start or the end is missing.", True)
     labels.report(mark & (table["end"] <= table["start"]), "a mark must end after it starts.", True)
+    if options.point_length is not None:  # also for those that had been given another length
+        table.loc[table["moment"].notna(), ["start", "end"]] = table[["moment", "moment"]].dropna().to_numpy()
     instant = (table["start"] == table["end"]) & ~mark
     by_class = instant.groupby(table["label"])
     by_design = (by_class.transform("all") & (by_class.transform("size") > 1)) | (options.point_length is not None)
     point, length = instant & (table["point"] | by_design), options.point_length or 1.0
     labels.report(point, f"a point event is given a length of {length:g} s (see --point-length).")
+    table.loc[point, "moment"] = table["start"]
     table.loc[point, "start"] = (table["start"] - length / 2).clip(lower=0)
     table.loc[point, "end"] = table["start"] + length
     faults = {
         "the end is before the start": table["end"] < table["start"],
         "the segment has no length": table["end"] == table["start"],
-        "it repeats an earlier row": (table["end"] > table["start"]) & table.duplicated([*COLUMNS[:4], "subject"]),
+        "it repeats an earlier row": (table["end"] > table["start"])
+        & table.duplicated([*COLUMNS[:4], "subject", "moment"]),
     }
     for reason, rows in faults.items():
         labels.report(rows, f"dropped, because {reason}.")
@@ -121,15 +126,23 @@ def _drop_unwatched(labels: Labels) -> None:
         labels.problems += [Problem(where, message) for where in labels.table["where"][outside]]
         labels.table = labels.table.drop(outside)
 
-# %% ../../../nbs/io/labels/validation.ipynb #93db00df
-def validate(labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = ()) -> Labels:
+# %% ../../../nbs/io/labels/validation.ipynb #32183265
+def validate(
+    labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = (), as_results: bool = False
+) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
-    options, labels.table = options or LabelOptions(), labels.table.reset_index(drop=True)
+    options = options or LabelOptions()
+    labels.table = labels.table.reset_index(drop=True)
     if not labels.table.empty:
         _tidy_videos(labels, known)
         _tidy_classes(labels)
+        drop_untouched(labels, as_results)
+    if not labels.table.empty:
         _tidy_splits(labels)
         choose_rater(labels, options.rater)
+        drop_untouched(labels, as_results)  # again, since the copy that was chosen may be the untouched one
+        labels.records |= records_of(labels.table, labels)
+        labels.table["from_model"] = labels.table.groupby("video")["from_model"].transform("any")
         _tidy_segments(labels, options)
         _drop_unwatched(labels)
         if (role := name_key(options.columns.get("group", ""))) in ("subject", "rater", "observation"):
