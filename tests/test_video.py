@@ -106,6 +106,11 @@ def test_times_count_from_the_start_of_the_file(tmp_path, name, sound_start):
     assert numbers(clip.kept) == list(range(100))
 
 
+def test_a_picture_that_begins_long_after_the_sound_is_missing(tmp_path):
+    path = with_sound(tmp_path / "a.mp4", counting(25), 12, 0, seconds=13)
+    assert Extractor.create(nn.AdaptiveAvgPool2d(1), size=16)(path).missing == [[0, 12]]
+
+
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "mpeg2video"])
 def test_joined_recordings_of_two_sizes(tmp_path, codec):
     first = encode(tmp_path / "first.ts", counting(30), codec)

@@ -63,7 +63,7 @@ def _is_done(video: Path, target: Path, origin: dict[str, str], overwrite: bool)
     check_replaceable([target, target.with_suffix(".json")], overwrite or (old and same_video))
     return False
 
-# %% ../../nbs/inference/extract.ipynb #716a4534
+# %% ../../nbs/inference/extract.ipynb #d6d8356e
 def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = False) -> None:
     "Write one video's features into `out`, unless they are there already."
     target, description = out / f"{video.stem}.npy", out / f"{video.stem}.json"
@@ -77,7 +77,7 @@ def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = Fals
         _is_done(video, target, origin, overwrite)  # refuses what another command has put there meanwhile
         target.unlink(missing_ok=True)
         write_output(description, json_text(content | {"unfinished": True}), overwrite=True)
-    write_output(description, json_text(content | {"duration": sampler.duration}))
+    write_output(description, json_text(content | {"duration": sampler.duration} | sampler.findings()))
 
 # %% ../../nbs/inference/extract.ipynb #046e2fe7
 def _prepare(out: Path, files: list[Path], extractor: Any) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'motion_features', 'Extraction', 'FrozenNetwork', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #f1037706
+# %% ../../nbs/inference/extractor.ipynb #3c2ee63a
 import hashlib
 import json
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ from .fused import fuse
 from .networks import fold_norms, rebuild
 from .steps import centred_taps, step_clips
 from .video_models import VideoModel, is_video_model
+from ..io.footage import Lookout
 from ..io.region import Region
 from ..io.video import EXTRACTION_RATE, Sampler, check_rate
 
@@ -119,7 +120,7 @@ def _rebuilt(settings: Extraction) -> nn.Module:
         return rebuild(settings.arguments)
     return (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
 
-# %% ../../nbs/inference/extractor.ipynb #c0d2c43c
+# %% ../../nbs/inference/extractor.ipynb #f3cca128
 class FrozenNetwork:
     "Runs a `network` over a video, a few steps at a time."
 
@@ -155,9 +156,9 @@ class FrozenNetwork:
             appearance = self.fast(pixels[:, 1].contiguous(memory_format=torch.channels_last)).float()
         return torch.cat([appearance, motion_features(pixels)], dim=1)
 
-    def sampler(self, video: str | Path) -> Sampler:
+    def sampler(self, video: str | Path) -> Lookout:
         size = self.settings.size
-        return Sampler(video, self.settings.rate * self.settings.per_step, (size, size), self.region)
+        return Lookout(video, self.settings.rate * self.settings.per_step, (size, size), self.region)
 
     def stream(self, sampler: Sampler) -> Iterator[np.ndarray]:
         "A video's features, a few steps at a time."
@@ -167,7 +168,8 @@ class FrozenNetwork:
 
     def __call__(self, video: str | Path) -> Features:
         sampler = self.sampler(video)
-        return Features(np.concatenate(list(self.stream(sampler))), Clock(self.settings.rate), sampler.duration)
+        values = np.concatenate(list(self.stream(sampler)))
+        return Features(values, Clock(self.settings.rate), sampler.duration, **sampler.findings())
 
 # %% ../../nbs/inference/extractor.ipynb #b7b97aa3
 class Extractor(FrozenNetwork):

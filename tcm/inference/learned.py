@@ -30,7 +30,7 @@ def encode_pictures(encoder: Encoder, chunks: Iterable[np.ndarray]) -> Iterator[
                 return
         yield features.float().cpu().numpy()
 
-# %% ../../nbs/inference/learned.ipynb #dd006423
+# %% ../../nbs/inference/learned.ipynb #0b597c16
 @dataclass
 class LearnedExtractor:
     "Call it on a video file to get `Features`."
@@ -45,4 +45,4 @@ class LearnedExtractor:
     def __call__(self, video: str | Path) -> Features:
         sampler = self.reader.sampler(video)
         values = np.concatenate(list(encode_pictures(self.encoder, self.reader.read(sampler))))
-        return Features(values, Clock(self.reader.rate), sampler.duration)
+        return Features(values, Clock(self.reader.rate), sampler.duration, **sampler.findings())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/inference/steps.ipynb #2776a621
+# %% ../../nbs/inference/steps.ipynb #eead89f2
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ..encoder import step_pictures
+from ..io.footage import Lookout
 from ..io.region import Region
 from ..io.video import Sampler
 
@@ -50,7 +51,7 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
     return per_step, [first + gap * n for n in range(n_frames)]
 
-# %% ../../nbs/inference/steps.ipynb #49a95273
+# %% ../../nbs/inference/steps.ipynb #8dacc85e
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
@@ -65,8 +66,8 @@ class StepReader:
         region = config["region"] and Region(*config["region"])
         return cls(config["rate"], config["per_step"], tuple(config["size"]), region)
 
-    def sampler(self, video: str | Path) -> Sampler:
-        return Sampler(video, self.rate * self.per_step, self.size, self.region)
+    def sampler(self, video: str | Path) -> Lookout:
+        return Lookout(video, self.rate * self.per_step, self.size, self.region)
 
     def read(self, sampler: Sampler) -> Iterator[np.ndarray]:
         "`(steps, height, width, 5)` bytes, some steps at a time."

@@ -382,7 +382,7 @@ def read_header(path: Path) -> Header:
     rate = stated if abs(stated * period - 1) < 0.05 or 1 / period < stated <= 240 else 1 / max(float(period), 1e-3)
     return Header(*first.size(), rate, seconds or survey(path, warn=False).end)
 
-# %% ../../nbs/io/video.ipynb #6d70be90
+# %% ../../nbs/io/video.ipynb #475da90e
 def check_rate(rate: float | None) -> None:
     "Of the steps that a user asks of a video."
     if rate is not None and not 0 < rate <= 1000:
@@ -395,11 +395,16 @@ class Sampler:
     def __init__(self, path: str | Path, rate: float, size: Size, region: Region | None = None):
         self.path, self.rate, self.size, self.region, self.duration = path, rate, size, region, 0.0
 
+    def decoded(self) -> Iterator[Frame]:
+        "Every frame, whether or not it is a sample."
+        for frame in read_frames(self.path):
+            self.duration = frame.end
+            yield frame
+
     def frames(self) -> Iterator[Frame]:
         "The samples, before they are converted."
         step = 0
-        for frame in read_frames(self.path):
-            self.duration = frame.end
+        for frame in self.decoded():
             while (step + 0.5) / self.rate + _TICK < frame.end:
                 yield frame
                 step += 1

@@ -24,9 +24,9 @@ from ..features import Clock, Features
 from ..inference.learned import encode_pictures
 from ..inference.steps import StepReader
 
-# %% ../../nbs/train/frame_cache.ipynb #aad21c94
+# %% ../../nbs/train/frame_cache.ipynb #42b2feaf
 def _decode(reader: StepReader, video: Path, stem: Path, until: float) -> dict:
-    "The note."
+    "Decode once, and return the step count, the duration, and the missing and still stretches."
     if not (note := stem.with_suffix(".json")).exists():
         sampler, steps = reader.sampler(video), 0
         with atomic(stem.with_suffix(".pictures")) as partial, partial.open("wb") as file:
@@ -36,7 +36,8 @@ def _decode(reader: StepReader, video: Path, stem: Path, until: float) -> dict:
                 file.write(pictures.tobytes())
                 if steps > until * reader.rate:
                     break
-        write_text(note, json.dumps({"steps": steps, "duration": min(sampler.duration, steps / reader.rate + 1e-3)}))
+        duration = min(sampler.duration, steps / reader.rate + 1e-3)
+        write_text(note, json.dumps({"steps": steps, "duration": duration} | sampler.findings()))
     return json.loads(note.read_text())
 
 
@@ -46,7 +47,7 @@ def _clear(folder: Path, kept: set[str]) -> None:
         if file.stem not in kept:
             file.unlink()
 
-# %% ../../nbs/train/frame_cache.ipynb #e4b69197
+# %% ../../nbs/train/frame_cache.ipynb #d521ea4f
 class FrameCache(Mapping[str, Features]):
     "Maps the names of videos to `Features` whose values are pictures, `(steps, height, width, 5)` bytes."
 
@@ -76,7 +77,9 @@ class FrameCache(Mapping[str, Features]):
 
     def __getitem__(self, name: str) -> Features:
         shape, file = (self.lengths[name], *self.reader.size, 5), self.stems[name].with_suffix(".pictures")
-        return Features(np.memmap(file, np.uint8, "r", shape=shape), self.clocks[name], self.notes[name]["duration"])
+        pictures = np.memmap(file, np.uint8, "r", shape=shape)
+        note = self.notes[name]
+        return Features(pictures, self.clocks[name], note["duration"], note.get("missing", ()), note.get("still", ()))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.notes)
