@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
            'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root', 'reads_labels',
-           'parse_settings', 'describe_agreement', 'describe_scores', 'describe_check', 'demo_command', 'check_command',
-           'train_command', 'detect_command', 'evaluate_command', 'extract_command', 'report_command',
-           'summarise_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
+           'parse_settings', 'describe_agreement', 'describe_scores', 'describe_problems', 'describe_check',
+           'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command', 'extract_command',
+           'report_command', 'summarise_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #d8aae70c
+# %% ../nbs/cli.ipynb #0b524804
 import ast
 import atexit
 import gc
@@ -17,6 +17,7 @@ import io
 import json
 import logging
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -72,7 +73,7 @@ Overwrite = Annotated[
 ]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
-# %% ../nbs/cli.ipynb #0c0d1020
+# %% ../nbs/cli.ipynb #1e07b770
 _TEXT, _NUMBER, _MANY = str | None, float | None, list[str] | None
 _LABEL_OPTIONS: dict[str, tuple[Any, Any]] = {
     "encoding": (_TEXT, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")),
@@ -91,6 +92,10 @@ _LABEL_OPTIONS: dict[str, tuple[Any, Any]] = {
         ),
     ),
     "rater": (_MANY, Option(help="Read this rater's or observation's labels. May be repeated, best first.")),
+    "watched": (
+        _TEXT,
+        Option(metavar="all|labelled", help="Where labels are far too empty: nothing happened, or labelling stopped."),
+    ),
     "trust_times": (bool, Option("--trust-times", help="Go on although the labels do not seem to fit the videos.")),
 }
 
@@ -176,7 +181,7 @@ def _fail(failures: list[str]) -> None:
     if failures:
         raise InputError("\n".join([*failures, f"{len(failures)} of the inputs failed. Any others were done."]))
 
-# %% ../nbs/cli.ipynb #293add4a
+# %% ../nbs/cli.ipynb #5a03e21b
 def _number(value: float | None, interval: list[float] | None = None) -> str:
     return "-" if value is None else f"{value:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
 
@@ -184,17 +189,21 @@ def _number(value: float | None, interval: list[float] | None = None) -> str:
 def describe_agreement(result: dict[str, Any]) -> list[str]:
     "With the 95% intervals over videos."
     f1, frame_f1, kappa = (_number(result[name], result["intervals"].get(name)) for name in ("f1", "frame_f1", "kappa"))
-    lines = [f"  Bouts at tIoU 0.5: F1 {f1}, precision {result['precision']:.2f}, recall {result['recall']:.2f}"]
-    lines += [
-        f"  Per-frame F1 {frame_f1}, and Cohen's kappa {kappa}",
-        "  frame F1   kappa   true bouts, seconds   found bouts, seconds",
+    lines = [
+        f"  Bouts at tIoU 0.5, in percent: F1 {f1}, precision {result['precision']:.2f}, recall {result['recall']:.2f}",
+        f"  Per-frame F1, the mean of the classes, in percent: {frame_f1}",
+        f"  Cohen's kappa of all classes together, from 0 for chance to 1: {kappa}",
     ]
+    scored = {name: row["kappa"] for name, row in result["by_class"].items() if row["true_seconds"]}
+    if poor := [name for name, kappa in scored.items() if kappa is not None and kappa < 0.005]:
+        lines.append(f"  No better than chance: {listing(poor)} ({len(poor)} of {counted(len(scored), 'class')})")
+    lines.append("  frame F1   kappa   true bouts, seconds   found bouts, seconds")
     for name, row in result["by_class"].items():
         totals = "{true_bouts:12,} {true_seconds:8.1f} {found_bouts:13,} {found_seconds:8.1f}".format(**row)
         lines.append(f"  {_number(row['frame_f1']):>8} {_number(row['kappa']):>7} {totals}  {name}")
     return lines
 
-# %% ../nbs/cli.ipynb #481d7e60
+# %% ../nbs/cli.ipynb #107c631c
 def describe_scores(result: dict[str, Any]) -> str:
     "A result of `evaluate`, for a person."
     videos = (
@@ -203,6 +212,8 @@ def describe_scores(result: dict[str, Any]) -> str:
         else counted(result["videos"], f"{result['split']} video")
     )
     scope = f"on {videos} (protocol: {result['protocol']})"
+    if not result.get("fair", True):
+        scope += ". NOT A FAIR SCORE: its labels began as a model's detections"
     if "kappa" in result:
         return "\n".join([f"Agreement {scope}", *describe_agreement(result)])
     if "edit" in result:
@@ -239,36 +250,46 @@ def describe_scores(result: dict[str, Any]) -> str:
         lines += ["", describe_scores(result["out_of_fold"])]
     return "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #f256740b
-def describe_check(result: dict[str, Any]) -> str:
-    "A result of `check`, for a person. Problems that stop training come last, where they are seen."
-    length = f" ({result['seconds'] / 60:,.1f} minutes)" if result["seconds"] else ""
-    splits = {name: count for name, count in result["splits"].items() if name != "none"}
-    lines = [f"{counted(result['videos'], 'video')}{length}, {counted(result['segments'], 'segment')}, "]
-    lines[0] += counted(result["classes"], "class")
-    if result["seconds"] and result["watched_seconds"] < 0.999 * result["seconds"]:
-        lines.append(f"{result['watched_seconds'] / 60:,.1f} minutes were watched, and the rest is left out")
-    lines += [f"{result['unlabelled_videos']:,} of the videos are unlabelled"] * bool(result["unlabelled_videos"])
-    lines += [
-        "Splits: "
-        + (
-            listing(f"{count:,} {name}" for name, count in splits.items())
-            or "none, so training will hold out about a fifth"
-        )
-    ]
+# %% ../nbs/cli.ipynb #ac43d4f4
+def describe_problems(problems: list[dict[str, Any]]) -> list[str]:
+    "A line for each message. Those that stop training come last, where they are seen."
+    places: dict[tuple[bool, str], list[str]] = {}
+    for problem in sorted(problems, key=lambda problem: problem["fatal"]):
+        places.setdefault((problem["fatal"], problem["message"]), []).append(problem["where"])
+    lines = [f"Problems: {len(problems) or 'none'}"]
+    for (fatal, message), where in places.items():
+        lines.append(f"  {'MUST FIX ' if fatal else ''}{listing(where, 50 if fatal else 3)}: {message}")
+    if any(len(where) > 3 for where in places.values()):
+        lines.append("--json lists every place.")
+    return lines
+
+
+def _describe_labels(result: dict[str, Any]) -> list[str]:
+    splits = listing(f"{count:,} {name}" for name, count in result["splits"].items() if name != "none")
+    lines = [f"{result['unlabelled_videos']:,} of the videos are unlabelled"] if result["unlabelled_videos"] else []
+    lines.append(
+        f"Splits: {splits or 'none, so training will hold out about a fifth, or with --folds each part in turn'}"
+    )
     lines += [f"Columns: {text}" for text in result["columns"][:5]]
     lines += ["", "segments   shortest     median    longest  class"]
     for name, row in result["by_class"].items():
-        lines.append(
-            f"{row['segments']:8,}"
-            + "".join(f" {row[key]:8.2f} s" for key in ("shortest", "median", "longest"))
-            + f"  {name}"
-        )
-    lines += ["", f"Problems: {len(result['problems']) or 'none'}"]
-    problems = sorted(result["problems"], key=lambda problem: problem["fatal"])
-    return "\n".join(
-        lines + [f"  {'MUST FIX ' * item['fatal']}{item['where']}: {item['message']}" for item in problems]
-    )
+        lengths = "".join(f" {row[key]:8.2f} s" for key in ("shortest", "median", "longest"))
+        lines.append(f"{row['segments']:8,}{lengths}  {name}")
+    if few := [f"{name} ({count})" for name, count in result["few_examples"].items()]:
+        lines += ["", f"Too few examples to train on, so these may seldom be found: {listing(few, 20)}"]
+    return lines
+
+
+def describe_check(result: dict[str, Any], has_labels: bool = True) -> str:
+    "A result of `check`, for a person."
+    length = f" ({result['seconds'] / 60:,.1f} minutes)" if result["seconds"] else ""
+    lines = [f"{counted(result['videos'], 'video')}{length}"]
+    if has_labels:
+        lines[0] += f", {counted(result['segments'], 'segment')}, {counted(result['classes'], 'class')}"
+    if result["seconds"] and result["watched_seconds"] < 0.999 * result["seconds"]:
+        lines.append(f"{result['watched_seconds'] / 60:,.1f} minutes were watched, and the rest is left out")
+    lines += _describe_labels(result) if has_labels else []
+    return "\n".join([*lines, "", *describe_problems(result["problems"])])
 
 # %% ../nbs/cli.ipynb #86bef46a
 @app.command("demo", epilog="Example: tcm demo --out tcm-demo")
@@ -279,12 +300,13 @@ def demo_command(out: Annotated[Path | None, Option(help="A new folder for what 
     result = demo(out)
     print(f"{describe_scores(result)}\nOpen {Path(result['folder'], 'report.html')} in a browser.")
 
-# %% ../nbs/cli.ipynb #818d049a
+# %% ../nbs/cli.ipynb #53068ba1
 @app.command("check", epilog="Example: tcm check labels.csv videos/")
 @reads_labels()
 def check_command(
-    labels: Annotated[Path, Argument(help="A label file, or a folder of them.")],
+    labels: Annotated[Path | None, Argument(help="A label file, or a folder of them.")] = None,
     inputs: Annotated[Path | None, Argument(help="A folder of videos or of feature files.")] = None,
+    only_inputs: Annotated[Path | None, Option("--inputs", help="The same, also before there are any labels.")] = None,
     out: Annotated[Path | None, Option(help="A .csv file for the labels as they were read.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -297,12 +319,21 @@ def check_command(
     "Say what was read, and list every problem."
     from tcm.io.dataset import check
 
-    result = check(labels, inputs, rate, preset, options, time_axis, out, overwrite)
-    print(json.dumps(result) if as_json else describe_check(result))
+    result = check(labels, inputs or only_inputs, rate, preset, options, time_axis, out, overwrite)
+    print(json.dumps(result) if as_json else describe_check(result, labels is not None))
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #b5880191
+# %% ../nbs/cli.ipynb #1fc4fe1b
+def _next_step(run: Path, inputs: Path, has_folds: bool) -> str:
+    from tcm.io.labels.read import load_truth
+
+    labels = load_truth(run)[0]
+    if has_folds or (labels.segments["split"] == ("test" if labels.videos("test") else "val")).any():
+        return f"To score it: {shlex.join(['tcm', 'evaluate', str(run), str(inputs)])}"
+    return "No action was held out, so it cannot be scored. For that, label more videos, or train with --folds."
+
+
 @app.command("train", epilog="Example: tcm train videos/ labels.csv --out run")
 @reads_labels()
 def train_command(
@@ -343,13 +374,13 @@ def train_command(
     backbone = chosen.pop("backbone", backbone)
     chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
-    log.info(f"The run is in {out}. To score it: tcm evaluate {out} {inputs}")
+    log.info(f"The run is in {out}. {_next_step(out, inputs, bool(folds))}")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.evaluate import evaluate
 
         print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, device=device)))
 
-# %% ../nbs/cli.ipynb #59b34f1f
+# %% ../nbs/cli.ipynb #9f1cd98a
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -365,11 +396,17 @@ def detect_command(
     frame_scores: Annotated[Path | None, Option(help="A folder for each video's per-frame scores.")] = None,
     proposals: Annotated[bool, Option("--proposals", help="Find segments without naming them, for AR@AN.")] = False,
     class_scores: Annotated[Path | None, Option(help="Name the segments from a video classifier's scores.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Do only the inputs that are not yet done for this --out.")
+    ] = False,
+    videos: Annotated[
+        Path | None, Option(help="A folder of videos for ELAN or BORIS to play, if the inputs are features or poses.")
+    ] = None,
     time_axis: TimeAxis = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    "Find actions with a trained detector."
+    "Find actions with a trained detector, and record what it looked at."
     if everything and threshold is not None:
         raise InputError("Give --all or --threshold, but not both.")
     from tcm.inference.detect import detect_files
@@ -387,6 +424,8 @@ def detect_command(
             class_scores,
             time_axis,
             overwrite,
+            resume=resume,
+            videos=videos,
             device=device,
         )
     )
@@ -473,13 +512,13 @@ def report_command(
 
     _fail(report(run, inputs, out, labels, rate, split, options, most_videos, overwrite, videos=videos, device=device))
 
-# %% ../nbs/cli.ipynb #78be36da
-@app.command("summarise", epilog="Example: tcm summarise found.csv videos/ --out totals.csv --bin 60")
+# %% ../nbs/cli.ipynb #183fc1c5
+@app.command("summarise", epilog="Example: tcm summarise found.csv --out totals.csv --bin 60")
 @reads_labels()
 def summarise_command(
-    table: Annotated[Path, Argument(help="Labels, or detections.")],
+    table: Annotated[Path, Argument(help="Labels, results, or a folder of either.")],
     out: Annotated[Path, Option(help="A .csv file.")],
-    inputs: Annotated[Path | None, Argument(help="The videos or features, which give each video's length.")] = None,
+    inputs: Annotated[Path | None, Argument(help="The videos or features, for the lengths of labelled videos.")] = None,
     bin_seconds: Annotated[
         float | None, Option("--bin", metavar="SECONDS", help="A row for each bin of this length.")
     ] = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'save_tensors', 'load_tensors', 'migrated', 'StoredRun', 'Run']
 
-# %% ../../nbs/core/run.ipynb #71acf243
+# %% ../../nbs/core/run.ipynb #3e1a81fe
 import hashlib
 import json
 import shutil
@@ -22,9 +22,9 @@ from torch import Tensor, nn
 
 from .devices import once, process
 from .errors import InputError, log, reading
-from .files import atomic, clear_partials, is_stored, read_config, unguard, write_config, write_table
+from .files import atomic, checksum, clear_partials, is_stored, read_config, unguard, write_config, write_table
 
-# %% ../../nbs/core/run.ipynb #672263e8
+# %% ../../nbs/core/run.ipynb #52843658
 def digest(tensors: Mapping[str, Tensor]) -> str:
     "A checksum of names and values."
     total = hashlib.sha256()
@@ -44,13 +44,13 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     "The tensors and the notes."
     with reading(path, "weights (the run is damaged or incomplete)"), safetensors.safe_open(path, "pt") as file:
-        checksum, notes = json.loads(file.metadata()["tcm"])
+        stated, notes = json.loads(file.metadata()["tcm"])
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    if digest(tensors) != checksum:
+    if digest(tensors) != stated:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #13508b5a
+# %% ../../nbs/core/run.ipynb #a381f1bb
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
     "Version 1 had three settings that are gone. Its `gain` lives on in its scaler. Its MRCA always widened."
     for part in config.keys() & {"decoding", "settings"}:
@@ -60,8 +60,18 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _with_earlier(own: dict[str, str], earlier: dict[str, str]) -> dict[str, str]:
+    "Fingerprints by name. Two runs may have had different files of one name, and neither is forgotten."
+    displaced = {
+        f"{content[:12]}/{name}": content for name, content in earlier.items() if own.get(name, content) != content
+    }
+    return earlier | displaced | own
+
+
 class StoredRun:
     "A run's folder, to be read."
+
+    FAMILIARITY = "familiarity.safetensors"
 
     def __init__(self, folder: str | Path):
         self.folder = Path(folder)
@@ -75,6 +85,11 @@ class StoredRun:
 
     def is_finished(self) -> bool:
         return is_stored(self.folder) and read_config(self.folder, "detector", "recognizer")["finished"]
+
+    def identity(self) -> str:
+        "A short checksum of the run's settings and weights."
+        parts = [checksum(self.folder / name) for name in ("config.json", "model.safetensors")]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
 
     def load_weights(self, model: nn.Module) -> None:
         "Put the run's weights into `model`, and make it ready for inference."
@@ -99,12 +114,12 @@ class StoredRun:
         if not is_stored(self.folder):
             return {}
         own = self.videos().query("split == 'train'")["sha256"].to_dict()
-        return own | read_config(self.folder, "detector", "recognizer", "extractor").get("seen", {})
+        return _with_earlier(own, read_config(self.folder, "detector", "recognizer", "extractor").get("seen", {}))
 
     def tested(self) -> dict[str, str]:
         "Likewise for its test videos."
         own = self.videos().query("split == 'test'")["sha256"].to_dict()
-        return read_config(self.folder, "detector", "recognizer").get("tested", {}) | own
+        return _with_earlier(own, read_config(self.folder, "detector", "recognizer").get("tested", {}))
 
 # %% ../../nbs/core/run.ipynb #0406e362
 def _check_free(run: Path, resume: bool) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #dd462e92
+# %% ../../nbs/inference/evaluate.ipynb #5aca2e88
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,22 +16,25 @@ import pandas as pd
 from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log
 from ..core.files import find_files, is_stored, read_config
-from .results import OUT_OF_FOLD, Results, out_of_fold
+from .results import OUT_OF_FOLD, HeldOut, out_of_fold
 from ..io.dataset import INPUT_SUFFIXES
-from ..io.detections import FrameScores, read_detections, score_columns
+from ..io.detections import DETECTION_COLUMNS, FrameScores, read_detections, score_columns
+from ..io.feature_tables import holds_labels
 from ..io.labels.columns import candidates, count_roles
 from ..io.labels.read import load_truth, read_labels
-from ..io.labels.table import LabelOptions, Labels
-from ..io.labels.unmarked import lengths_from, mark_unlabelled
+from ..io.labels.table import LabelOptions, Labels, actions_in
+from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
 from ..io.names import match_names
 from ..io.presets import choose, detection_preset
+from ..io.results import Results, read_results, record_notes
 from ..io.sheets import read_sheets, read_text
 from ..metrics.frames import Rule
 from tcm.metrics.protocols import (
     LIST_PROTOCOLS,
     SEGMENT_PROTOCOLS,
     choose_split,
+    fair_videos,
     score_bouts,
     score_detections,
     score_frames,
@@ -39,7 +42,7 @@ from tcm.metrics.protocols import (
     truth_of,
 )
 
-# %% ../../nbs/inference/evaluate.ipynb #b93f78ea
+# %% ../../nbs/inference/evaluate.ipynb #02e14551
 def _first_columns(given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         first = next(iter(given.values()), None)
@@ -55,29 +58,45 @@ def _has_scores(given: Any, encoding: str | None) -> bool:
         return "score" in given
     if (suffix := (path := Path(given)).suffix.lower()) == ".json":
         return '"results"' in read_text(path, encoding)
-    sheets = [] if suffix in (".eaf", ".boris") else read_sheets(path, lambda keys: count_roles(keys, {}), encoding)
+    sheets = (
+        [] if suffix in (".eaf", ".boris", ".gz") else read_sheets(path, lambda keys: count_roles(keys, {}), encoding)
+    )
     return any(candidates(sheet.keys, "score") for sheet in sheets)
 
 
-def _kind(truth: Any, given: Any, encoding: str | None) -> str:
+def _is_input(given: Any) -> bool:
+    "Whether `given` is one file of a kind that a run detects in."
+    if not isinstance(given, str | Path) or not (path := Path(given)).is_file():
+        return False
+    return not holds_labels(path) if path.suffix.lower() == ".csv" else path.suffix.lower() in INPUT_SUFFIXES
+
+
+def _kind(truth: Any, given: Any) -> str:
+    "Of anything but results."
     is_run = not isinstance(truth, pd.DataFrame) and is_stored(Path(truth))
     if isinstance(given, pd.DataFrame) or (isinstance(given, str | Path) and not Path(given).is_dir()):
-        if (
-            is_run
-            and not isinstance(given, pd.DataFrame)
-            and Path(given).suffix.lower() in set(INPUT_SUFFIXES) - {".csv"}
-        ):
-            return "inputs"
-        return "detections" if _has_scores(given, encoding) else "labels"
+        return "inputs" if is_run and _is_input(given) else "labels"
     if not is_run:
         return "frames" if isinstance(given, Mapping) or _first_columns(given)[:1] == ["time"] else "labels"
     columns, classes = _first_columns(given), read_config(Path(truth), "detector")["classes"]
     return "frames" if columns[:1] == ["time"] and set(columns[1:]) <= set(classes) else "inputs"
 
-# %% ../../nbs/inference/evaluate.ipynb #0f09453f
-def score_results(results: Results, protocol: str, tious: Sequence[float] | None = None) -> dict[str, Any]:
-    "By any protocol."
-    labels, videos, found, bouts, watched, frames = results
+
+def _results(given: Any, kind: str, options: LabelOptions) -> Results | None:
+    "The results in `given`, which is otherwise of this `kind`. A folder of inputs stays one, whatever else it holds."
+    if not isinstance(given, pd.DataFrame | str | Path) or kind == "frames":
+        return None
+    if kind == "inputs" and (_is_input(given) or any(map(_is_input, find_files(given, INPUT_SUFFIXES)))):
+        return None
+    results = read_results(given, LabelOptions(options.encoding))
+    is_table = isinstance(given, pd.DataFrame) or Path(given).is_file()
+    if results is None and is_table and _has_scores(given, options.encoding):  # they may be on any scale
+        return Results(read_detections(given, options.encoding), {})
+    return results
+
+# %% ../../nbs/inference/evaluate.ipynb #3f4a16ea
+def _scores(results: HeldOut, protocol: str, tious: Sequence[float] | None) -> dict[str, Any]:
+    labels, videos, found, bouts, watched, frames, _ = results
     if protocol in LIST_PROTOCOLS:
         return score_bouts(labels, bouts, videos, protocol, watched)
     if protocol not in SEGMENT_PROTOCOLS:
@@ -85,9 +104,14 @@ def score_results(results: Results, protocol: str, tious: Sequence[float] | None
     marked = set(labels.marks["video"])  # the others' truth is not clipped to their end
     partial = {video: spans for video, spans in watched.items() if video in marked or len(spans) > 1}
     result = score_detections(labels, found, videos, protocol, tious, True, partial)
-    return result | (
-        {"agreement": score_bouts(labels, bouts, videos, "agreement", watched)} if protocol == "segments" else {}
-    )
+    if protocol == "segments":
+        result["agreement"] = score_bouts(labels, bouts, videos, "agreement", watched)
+    return result
+
+
+def score_results(results: HeldOut, protocol: str, tious: Sequence[float] | None = None) -> dict[str, Any]:
+    "By any protocol."
+    return _scores(results, protocol, tious) | results.caveats
 
 
 def _score_folds(run: Any, protocol: str, tious: Sequence[float] | None) -> dict[str, Any]:
@@ -107,7 +131,7 @@ def _score_run(
         return _score_folds(run, protocol, tious)
     from tcm.inference.held_out import scan_held_out  # torch is slow to import, and files do not need it
 
-    chosen, _ = _videos(labels, split)
+    chosen, _, _ = _videos(labels, split)
     results = scan_held_out(
         run, inputs, protocol in get_args(Rule), split=chosen, class_free=protocol == "ar-an", **reading
     )
@@ -119,33 +143,85 @@ def _score_run(
     return {"split": chosen} | score_results(results, protocol, tious) | beside
 
 
-def _videos(labels: Labels, split: str | None) -> tuple[str, list[str]]:
+def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str, Any]]:
+    "The split's name, those of its videos that are a fair test, and the caveats."
     split, videos = choose_split(labels, split)
+    videos, caveats = fair_videos(labels.table, videos)
     if not labels.segments["video"].isin(videos).any():
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
-    return split, videos
+    return split, videos, caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #c63d4d09
-def _mark(labels: Labels, videos: list[str], ends: pd.Series) -> None:
-    "Leave out what was plainly not labelled, in videos that last until these `ends`."
-    lengths = lengths_from(labels, ends)
-    mark_unlabelled(labels, {video: lengths[video] for video in videos if video in lengths})
-    labels.settle()
+# %% ../../nbs/inference/evaluate.ipynb #b75271f7
+def _score_list(
+    labels: Labels,
+    results: Results,
+    split: str | None,
+    protocol: str,
+    tious: Sequence[float] | None,
+    options: LabelOptions | None,  # None under a benchmark's own rules
+) -> dict[str, Any]:
+    split, videos, caveats = _videos(labels, split)
+    matches = match_names(labels.videos(), results.records)
+    records = {video: results.records[name] for video, name in matches.items()}
+    read = {video: record for video, record in records.items() if record.status != "failed"}
+    caveats["notes"] += record_notes({video: records[video] for video in videos if video in records})
+    if options and results.records:
+        listed = match_names(videos, results.found["video"].unique())
+        if unread := [video for video in videos if video not in records and video not in listed]:
+            caveats["notes"].append(f"Left out, since the model did not look at them: {listing(unread)}.")
+        videos = [video for video in videos if video in read or video in listed]
+        if not labels.segments["video"].isin(videos).any():
+            raise InputError(f"There are no results for any {split} video that has an action. Detect in those.")
+    durations = {video: record.seconds for video, record in read.items()}
+    if options:
+        mark_unlabelled(labels, _label_ends(labels) | durations, options.watched, videos)
+    ignore(labels.settle(), [(video, *span) for video, record in read.items() for span in record.missing])
+    found = actions_in(results.found)[DETECTION_COLUMNS]
+    if protocol in LIST_PROTOCOLS:
+        named = match_names(found["video"].unique(), labels.videos())
+        watched = scored_time(labels, found.replace({"video": named}), videos, durations)
+        return {"split": split} | score_bouts(labels, found.fillna({"score": 1}), videos, protocol, watched) | caveats
+    if found["score"].isna().any():
+        raise InputError("Some detections have no score, so they cannot be ranked. Use --protocol agreement.")
+    is_long = bool(results.records) and results.is_long
+    return {"split": split} | score_detections(labels, found, videos, protocol, tious, is_long) | caveats
 
 
-def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str) -> dict[str, Any]:
-    split, own = _videos(truth, split or "all")
+def _label_ends(*sides: Labels) -> dict[str, float]:
+    "Each video's length as the labels state it, or else the end of its last row."
+    ends = pd.concat([labels.table for labels in sides]).groupby("video")["end"].max().dropna()
+    return ends.to_dict() | sides[0].durations
+
+# %% ../../nbs/inference/evaluate.ipynb #f15579b4
+def _score_by_frame(
+    labels: Labels, given: Any, split: str | None, protocol: str, options: LabelOptions | None
+) -> dict[str, Any]:
+    split, videos, caveats = _videos(labels, split)
+    scores = given if isinstance(given, Mapping) else FrameScores(given)
+    if options and labels.doubts is None:
+        durations = {video: scores[name].index[-1] for video, name in match_names(videos, scores).items()}
+        mark_unlabelled(labels, durations, options.watched, videos)
+    elif options:
+        mark_unlabelled(labels, {}, options.watched, videos)
+    return {"split": split} | score_frames(labels.settle(), scores, videos, protocol) | caveats
+
+# %% ../../nbs/inference/evaluate.ipynb #24af8d6b
+def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str, answer: str | None) -> dict[str, Any]:
+    split, own, caveats = _videos(truth, split or "all")
     if not (videos := sorted(set(own) & set(other.videos()))):
         raise InputError(
             f"No video was labelled by both: one has {listing(own)}, and the other {listing(other.videos())}."
         )
     if alone := sorted(set(own) - set(videos)):
         log.warning(f"Only one side labelled these videos, which are left out: {listing(alone)}.")
+    for labels, second in [(truth, other), (other, truth)]:
+        mark_unlabelled(labels, _label_ends(labels, second), answer, videos)
+        labels.settle()
     watched, theirs = scored_time(truth, other.table, videos, known_lengths(other)), marked_spans(other.table)
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
-    return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched)
+    return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched) | caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #442b8b76
+# %% ../../nbs/inference/evaluate.ipynb #0f3eacb5
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -166,38 +242,31 @@ def evaluate(
     against: str | None = None,  # The rater in `results` against whom the `rater` of `options`, in `truth`, is scored
     *,
     device: Device = None,
-    **reading: Any,  # `rate` and `time_axis` for inputs, and the run's `model` if it is a subclass
+    **reading: Any,  # `rate` and `time_axis` for inputs, and the run's `model` and `extractor` if they are your own
 ) -> dict[str, Any]:
     "What `tcm evaluate` prints."
     options = options or LabelOptions()
-    (labels, preset), kind = (
-        load_truth(truth, options, preset),
-        "labels" if against else _kind(truth, results, options.encoding),
-    )
+    labels, preset = load_truth(truth, options, preset)
+    kind = "labels" if against else _kind(truth, results)
+    made = None if against else _results(results, kind, options)
+    kind = "detections" if made else kind
     suitable = _PROTOCOLS[kind]
+    if made and made.found["score"].isna().all() and len(made.found):  # a labelling tool's file keeps no scores
+        suitable = _PROTOCOLS["labels"]
     usual = name if (name := detection_preset(preset).protocol) in suitable else suitable[0]
     protocol = choose(f"protocol for {kind}", protocol or str(usual), dict(zip(suitable, suitable)))
-    if kind == "inputs":
-        return _score_run(truth, labels, results, split, protocol, tious, reading)
-    if kind == "labels":
-        other = read_labels(results, replace(options, rater=against or ()), labels.videos()).settle()
-        for own, theirs in [(labels, other), (other, labels)][: 2 if against else 1]:
-            _mark(own, own.videos(), theirs.table.set_index("video")["end"])
-        return _score_labels(*((other, labels) if against else (labels, other)), split, protocol)
-    split, videos = _videos(labels, split)
     own_rules = protocol in ("segments", "centres", *LIST_PROTOCOLS) and not detection_preset(preset).protocol
-    if kind == "frames":
-        scores = results if isinstance(results, Mapping) else FrameScores(results)
-        if own_rules:
-            _mark(
-                labels,
-                videos,
-                pd.Series({name: scores[name].index[-1] for name in match_names(videos, scores).values()}),
-            )
-        return {"split": split} | score_frames(labels, scores, videos, protocol)
-    found = read_detections(results, options.encoding)
-    if own_rules:
-        _mark(labels, videos, found.set_index("video")["end"])
-    if protocol in LIST_PROTOCOLS:
-        return {"split": split} | score_bouts(labels, found, videos, protocol)
-    return {"split": split} | score_detections(labels, found, videos, protocol, tious)
+    if made:
+        split = split or ("all" if suitable is _PROTOCOLS["labels"] and not labels.videos("train") else None)
+        result = _score_list(labels, made, split, protocol, tious, options if own_rules else None)
+    elif kind == "inputs":
+        result = _score_run(truth, labels, results, split, protocol, tious, reading | {"watched": options.watched})
+    elif kind == "frames":
+        result = _score_by_frame(labels, results, split, protocol, options if own_rules else None)
+    else:
+        other = read_labels(results, replace(options, rater=against or ()), labels.videos()).settle()
+        sides = (other, labels) if against else (labels, other)
+        result = _score_labels(*sides, split, protocol, options.watched)
+    for note in result["notes"] + result.get("out_of_fold", {}).get("notes", []):
+        log.warning(note)
+    return result

@@ -6,7 +6,7 @@
 __all__ = ['DETECTION_COLUMNS', 'subtitles', 'detection_paths', 'write_detections', 'read_detections', 'is_long_list',
            'frame_scores_path', 'write_frame_scores', 'score_columns', 'FrameScores']
 
-# %% ../../nbs/io/detections.ipynb #bc898311
+# %% ../../nbs/io/detections.ipynb #27852855
 import html
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,8 @@ from ..core.errors import InputError, listing, reading
 from ..core.files import by_stem, find_files, json_text, table_text, unguard
 from ..core.outputs import write_output
 from ..core.problems import settle
-from .labels.columns import count_roles, find_roles
+from .labels.columns import count_roles, find_roles, read_seconds
+from .labels.table import Context, as_marks
 from .sheets import names, read_sheets, read_text
 from .times import parse_times
 from .tool_files import Media, boris_project, elan_document
@@ -49,19 +50,22 @@ def detection_paths(path: Path, videos: Iterable[str]) -> list[Path]:
     several = [path.with_suffix(f".{Path(video).name}{suffix}") for video in videos]
     return several if suffix in (".vtt", ".eaf") and len(several) != 1 else [path]
 
-# %% ../../nbs/io/detections.ipynb #dc9a7c28
+# %% ../../nbs/io/detections.ipynb #ce3db811
 def write_detections(
     path: str | Path,
     found: pd.DataFrame,
     videos: Iterable[str] = (),
     overwrite: bool = False,
-    media: Mapping[str, Media] | None = None,  # For ELAN and BORIS, as are the `classes`
-    classes: Sequence[str] = (),
+    media: Mapping[str, Media] | None = None,  # For ELAN and BORIS. If given, the `videos` that it lacks have failed
+    classes: Sequence[str] = (),  # For ELAN and BORIS
 ) -> list[Path]:
     "Write `found` for these `videos`, and return the files."
     found = found[DETECTION_COLUMNS].round({"start": 3, "end": 3, "score": 6})
     by_video = dict.fromkeys(videos, found[:0]) | dict(list(found.groupby("video", sort=False)))
     paths, suffix = detection_paths(Path(path), by_video), Path(path).suffix.lower()
+    if media and len(paths) > 1:  # a video's file has the same name whether or not the others failed
+        paths = [own for video, own in zip(by_video, paths) if video in media]
+    by_video = {video: rows for video, rows in by_video.items() if not media or video in media}
     classes, folder = sorted({*classes, *found["label"].unique()}), Path(path).parent
     media = {video: (media or {}).get(video) or Media(None, max([0, *rows["end"]])) for video, rows in by_video.items()}
     if suffix == ".eaf":
@@ -82,40 +86,57 @@ def write_detections(
         write_output(target, text, overwrite)
     return paths
 
-# %% ../../nbs/io/detections.ipynb #1f0f1f4a
-def read_detections(path: str | Path | pd.DataFrame, encoding: str | None = None) -> pd.DataFrame:
+# %% ../../nbs/io/detections.ipynb #61012590
+def _json_rows(path: Path, encoding: str | None) -> pd.DataFrame:
+    with reading(path, "detections"):
+        results = json.loads(read_text(path, encoding))["results"]
+        rows = [
+            (video, str(item.get("label", "action")), *item["segment"], item.get("score"))
+            for video in results
+            for item in results[video]
+        ]
+        found = pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1), DETECTION_COLUMNS)
+        return found.astype(dict(zip(DETECTION_COLUMNS, [str, str, float, float, float])))
+
+
+def _sheet_rows(path: Path, encoding: str | None) -> pd.DataFrame:
+    sheets = [sheet for sheet in read_sheets(path, lambda keys: count_roles(keys, {}), encoding) if not sheet.hidden]
+    roles = find_roles(sheets[0], {}) if sheets else {}
+    if missing := [column for column in DETECTION_COLUMNS if column not in roles]:
+        raise InputError(f"{path} has no {listing(missing)} column. Detections have {listing(DETECTION_COLUMNS)}.")
+    sheet = sheets[0]
+    if "rater" in roles and sheet.column(roles["rater"]).nunique() > 1:
+        raise InputError(f"{path} has several raters, so it is not one model's detections.")
+    found = read_seconds(sheet, roles, ["start", "end"], Context())
+    settle(sheet.problems)
+    found["score"] = parse_times(sheet.cells.iloc[:, [roles["score"]]], sheet.delimiter).iloc[:, 0]
+    texts = [role for role in ("video", "label", "subject") if role in roles]
+    return found.assign(**{role: names(sheet.column(roles[role])) for role in texts})
+
+# %% ../../nbs/io/detections.ipynb #bcf560d2
+def read_detections(
+    path: str | Path | pd.DataFrame,
+    encoding: str | None = None,
+    corrected: bool = False,  # Allow what a person may add: a subject, a mark, no score, or only a video's name
+) -> pd.DataFrame:
     "A table or a CSV with a `score` column, or ActivityNet's results JSON."
     if isinstance(path, pd.DataFrame):
-        with reading("The detections", "a table"):
-            found, path = path[DETECTION_COLUMNS].astype({"video": str, "label": str}), "The detections"
-    elif (path := Path(path)).suffix.lower() == ".json":
-        with reading(path, "detections"):
-            results = json.loads(read_text(path, encoding))["results"]
-            rows = [
-                (video, str(item.get("label", "action")), *item["segment"], item["score"])
-                for video in results
-                for item in results[video]
-            ]
-            found = pd.DataFrame(rows, columns=DETECTION_COLUMNS).astype(
-                dict(zip(DETECTION_COLUMNS, [str, str, float, float, float]))
-            )
-        found.index += 1
+        found, path = path, "The detections"
     else:
-        sheets = [
-            sheet for sheet in read_sheets(path, lambda keys: count_roles(keys, {}), encoding) if not sheet.hidden
-        ]
-        settle(sheets[0].problems if sheets else [])
-        cells = pd.DataFrame(
-            {role: sheet.column(n) for sheet in sheets[:1] for role, n in find_roles(sheet, {}).items()}
-        )
-        if missing := [column for column in DETECTION_COLUMNS if column not in cells]:
-            raise InputError(f"{path} has no {listing(missing)} column. Detections have {listing(DETECTION_COLUMNS)}.")
-        found = parse_times(cells[DETECTION_COLUMNS[2:]], sheets[0].delimiter)
-        found = found.assign(video=names(cells["video"]), label=names(cells["label"]))[DETECTION_COLUMNS]
-    sound = np.isfinite(found[DETECTION_COLUMNS[2:]]).all(axis=1) & (found["end"] >= found["start"])
-    if not (sound := sound & (found["video"] != "") & (found["label"] != "")).all():
+        found = (_json_rows if Path(path).suffix.lower() == ".json" else _sheet_rows)(Path(path), encoding)
+    with reading(path, "a table"):
+        texts = ["video", "label", "subject"] if corrected and "subject" in found else ["video", "label"]
+        found = found[DETECTION_COLUMNS + texts[2:]].astype(dict.fromkeys(DETECTION_COLUMNS[2:], float))
+        found[texts] = found[texts].astype(str).fillna("")
+    timed = np.isfinite(found["end"] - found["start"]) & (found["end"] >= found["start"])
+    sound = timed & (found["label"] != "") & (corrected | np.isfinite(found["score"]))
+    if corrected:
+        marks = as_marks(found["label"])
+        found["label"] = marks.fillna(found["label"])
+        sound |= marks.notna() | ((found["label"] == "") & found[["start", "end"]].isna().all(axis=1))
+    if len(faulty := found.index[~sound | (found["video"] == "")]):
         expected = "a video, a label, a start, an end that is no earlier, and a score"
-        raise InputError(f"{path} row {listing(found.index[~sound])}: expected {expected}.")
+        raise InputError(f"{path} row {listing(faulty)}: expected {expected}.")
     return found.reset_index(drop=True)
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['detector_learner', 'train_detector']
 
-# %% ../../nbs/train/detector.ipynb #bb44378f
+# %% ../../nbs/train/detector.ipynb #9e8fd533
 import math
+from collections import defaultdict
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,10 +21,14 @@ from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log
 from ..core.run import Run
 from ..encoder import Encoder
 from ..features import Framing
-from ..inference.detector import Detector, check_length, join
+from ..inference.detector import Detector, check_length, find_missing, join
 from ..inference.learned import LearnedExtractor
 from ..io.dataset import Dataset, Inputs
-from ..io.labels.table import LabelOptions, actions_in
+from ..io.labels.table import COLUMNS, IGNORE, LabelOptions, actions_in
+from ..io.labels.unmarked import describe_stretch
+from ..io.labels.watched import cut_to, marked_spans
+from ..io.pieces import watched_part
+from ..io.pose_files import is_pose
 from ..io.presets import choose
 from ..io.splits import FIRST_RUN
 from ..losses import DetectionLoss
@@ -31,12 +36,16 @@ from ..mcmnet import MCMNet
 from ..metrics.segments import segment_ap
 from ..norm_location import anchor_grid
 from ..recipe.ethogram import find_ethogram
+from ..recipe.familiarity import Familiarity, random_basis, sample_windows
 from ..recipe.presets import DETECTION_SETTINGS
+from ..recipe.probe import sample_stretches
+from ..recipe.skeleton import unnamed_skeleton
 from ..recipe.thresholds import choose_threshold
 from .detector_batches import window_batches
 from .detector_settings import DetectorSettings, Pixels, prepare, resolve_settings
 from .earlier import Earlier, check_inputs, detector_keeps, effort, new_actions
-from .folds import add_folds, scan_pieces
+from .folds import add_folds, can_start_folds, scan_pieces
+from .frame_cache import encoded
 from .loop import ValueMetric
 from .saving import RunLearner, fit_run
 from .video_dataset import video_dataset
@@ -78,6 +87,25 @@ def _describe(dataset: Dataset, settings: Any) -> str:
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
+# %% ../../nbs/train/detector.ipynb #d6abaff9
+def _without_missing(dataset: Dataset, given: dict[str, Any]) -> Dataset:
+    inputs, columns, skeleton = dataset.inputs, dataset.origin.get("columns", []), None
+    are_pictures = "reader" in dataset.origin
+    if not are_pictures and not is_pose(columns) and given.get("motion", True):
+        training = {video: inputs[video] for video in dataset.videos("train")[:200]}
+        skeleton = unnamed_skeleton([stretch.values for _, stretch in sample_stretches(training)])
+    rows, splits = [], dict(zip(dataset.table["video"], dataset.table["split"]))
+    for video in splits.keys() & set(inputs):
+        features = inputs[video] if are_pictures else find_missing(inputs[video], columns, skeleton)
+        rows += [(video, IGNORE, start, end, splits[video]) for start, end in features.missing]
+    marks = pd.DataFrame(sorted(rows), columns=COLUMNS)
+    if len(lost := cut_to(marked_spans(dataset.table), marks)):
+        places = listing(map(describe_stretch, lost["video"], lost["start"], lost["end"]), 3)
+        seconds = (lost["end"] - lost["start"]).sum()
+        log.warning(f"Not trained on, because the picture or an animal is missing: {seconds:,.0f} s, in {places}.")
+        return dataset.with_rows(marks)
+    return dataset
+
 # %% ../../nbs/train/detector.ipynb #983657b1
 def _detect(detector: Detector, dataset: Dataset, videos: list[str], floor: float = 0) -> pd.DataFrame:
     return join({video: found for video, (found, _) in scan_pieces(detector, dataset, videos, floor=floor).items()})
@@ -102,6 +130,23 @@ def _calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
     return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
 
+# %% ../../nbs/train/detector.ipynb #641e8ffc
+def _save_familiarity(detector: Detector, dataset: Dataset, run: Run) -> None:
+    names_of = defaultdict[str, list[str]](list)
+    for name in dataset.videos("train"):
+        names_of[dataset.inputs.pieces[name].video].append(name)
+    videos = sorted(names_of)[:: math.ceil(len(names_of) / 400)]
+    most = min(16, max(1, 100_000 // (detector.framing.window * len(videos))))
+    basis = random_basis(len(detector.framing.scaler.mean))
+    encode = partial(encoded, encoder=detector.extractor.encoder) if detector.extractor else None
+    samples = [
+        sample_windows([dataset.inputs[name] for name in names_of[video]], detector.framing, basis, most, encode)
+        for video in videos
+    ]
+    is_video = detector.extractor or dataset.origin.get("extractor")
+    if familiarity := Familiarity.fit(samples, basis, judge_pace=not is_video):
+        familiarity.save(run.folder / Run.FAMILIARITY)
+
 # %% ../../nbs/train/detector.ipynb #1355e206
 def _batches(
     dataset: Dataset, settings: DetectorSettings, detector: Detector, weights: dict[str, int]
@@ -116,7 +161,7 @@ def _batches(
         return train, None
     return train, window_batches(dataset, "val", framing, Augmentation(stretch=0), size, 8, pixels and Pixels(jitter=0))
 
-# %% ../../nbs/train/detector.ipynb #22606647
+# %% ../../nbs/train/detector.ipynb #6f18c7bf
 class _Training(NamedTuple):
     learn: RunLearner
     detector: Detector  # Of the learner's own model
@@ -149,14 +194,25 @@ def _training(
     learn = RunLearner(detector.trained, train, valid, loss, settings.schedule, metrics, cbs)
     config = {"kind": "detector", "model": arguments, "model_class": model.__name__, "threshold": detector.threshold}
     config |= {"window": framing.window, "step": framing.step, "scaler": asdict(framing.scaler)}
-    config |= {"classes": detector.classes, "ethogram": asdict(detector.ethogram)} | (
-        earlier.origin() if earlier else {}
-    )
-    return _Training(learn.describe(whole, settings, given, config, partial(_calibrate, detector, dataset)), detector)
+    config |= {"classes": detector.classes, "ethogram": asdict(detector.ethogram)}
 
-# %% ../../nbs/train/detector.ipynb #7654d034
-def _for_a_part(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in given if name not in ("class_weights", "touching")}
+    def calibrate() -> dict[str, Any]:
+        detector.trained.load_state_dict(learn.model.state_dict())  # a user may have put a twin in some part's place
+        return _calibrate(detector, dataset)
+
+    learn.describe(whole, settings, given, config, calibrate, partial(_save_familiarity, detector, dataset))
+    return _Training(learn, detector)
+
+# %% ../../nbs/train/detector.ipynb #8119f887
+def _for_a_part(given: dict[str, Any], classes: list[str], part: Dataset) -> dict[str, Any]:
+    "The user's settings for a `part` of a dataset, which may lack some of its `classes`."
+    kept = [classes.index(name) for name in watched_part(part).classes]
+    given = dict(given)
+    if "class_weights" in given:
+        given["class_weights"] = tuple(given["class_weights"][place] for place in kept)
+    if given.get("touching"):
+        given["touching"] = tuple(kept.index(place) for place in given["touching"] if place in kept)
+    return given
 
 
 def _judge(model: type[MCMNet], given: dict[str, Any], dataset: Dataset) -> float:
@@ -164,20 +220,24 @@ def _judge(model: type[MCMNet], given: dict[str, Any], dataset: Dataset) -> floa
         "epochs": min(6, given.get("epochs", 6)),
         "updates_per_epoch": min(50, given.get("updates_per_epoch", 50)),
     }
-    return _training(model, dataset, _for_a_part(given) | shorter, {}, None).learn.trial()
+    # A trial is of a few videos, whose classes may not be those that these two settings count.
+    given = {name: value for name, value in given.items() if name not in ("class_weights", "touching")}
+    return _training(model, _without_missing(dataset, given), given | shorter, {}, None).learn.trial()
 
 
 def _train_fold(
-    model: type[MCMNet], given: dict[str, Any], earlier: Earlier | None, dataset: Dataset, run: Run
+    model: type[MCMNet], given: dict[str, Any], classes: list[str], earlier: Earlier | None, dataset: Dataset, run: Run
 ) -> Detector:
-    saved = once(lambda: run.saved("detector", dataset.checksum, _for_a_part(given)))
-    learn, detector = _training(model, dataset, _for_a_part(given), saved, None, earlier)
+    given = _for_a_part(given, classes, dataset)
+    saved = once(lambda: run.saved("detector", dataset.checksum, given))
+    learn, detector = _training(model, dataset, given, saved, None, earlier)
     learn.calibrate = dict  # the folds choose a threshold together
+    learn.save_more = lambda run: None
     fit_run(learn, run)
     run.load_weights(detector.trained)
     return detector
 
-# %% ../../nbs/train/detector.ipynb #3f4ae173
+# %% ../../nbs/train/detector.ipynb #8bb0b8d1
 @on_device
 def detector_learner(
     inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
@@ -215,21 +275,24 @@ def detector_learner(
         options = (options or LabelOptions()).grouped_by(group)
         reading_as = (rate, preset, backbone, options, time_axis, validation, run, partial(_judge, model, given))
         inputs = video_dataset(inputs, labels, *reading_as, earlier, bool(folds), **asked)
-    if earlier:
-        check_inputs(earlier, inputs.origin, getattr(inputs.inputs, "channels", None))
-        earlier.announce(inputs.classes)
+    inputs = _without_missing(inputs, given)
+    start = None if earlier and folds and not can_start_folds(earlier, inputs) else earlier
+    if start:
+        check_inputs(start, inputs.origin, getattr(inputs.inputs, "channels", None))
+        start.announce(inputs.classes)
     if untrained := sorted(set(actions_in(inputs.table)["label"]) - set(inputs.classes)):
         log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
     study = {name: value for name, value in {"folds": folds, "group": group, "from": bool(earlier)}.items() if value}
     saved = once(lambda: run.saved("detector", inputs.checksum, given | study)) if run else {}
-    learn = _training(model, inputs, given, saved, cbs, earlier).learn
+    learn = _training(model, inputs, given, saved, cbs, start).learn
+    learn.config |= earlier.origin() if earlier else {}
     learn.config["settings"] |= study
     if folds and run:
-        add_folds(learn, folds, bool(group), partial(_train_fold, model, given), earlier, run)
+        add_folds(learn, folds, bool(group), partial(_train_fold, model, given, inputs.classes, start), start, run)
     log.info(_describe(inputs, learn.settings))
     return learn
 
-# %% ../../nbs/train/detector.ipynb #e5c6aa02
+# %% ../../nbs/train/detector.ipynb #5e7f0c41
 @on_device
 def train_detector(
     inputs: Inputs | Dataset,
@@ -251,4 +314,4 @@ def train_detector(
     with Run(out).claim(resume) as run:
         settings.update(validation=settings.get("validation", 0), seed=seed, run=run)
         fit_run(detector_learner(inputs, labels, rate, preset, backbone, options, time_axis, model, **settings), run)
-    return Detector.load(out, backbone if hasattr(backbone, "identity") else None, model)
+    return Detector.load(out, None if isinstance(backbone, str | Path) else backbone, model)

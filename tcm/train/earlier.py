@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['carry_rows', 'new_actions', 'effort', 'Earlier', 'detector_keeps', 'check_inputs']
 
-# %% ../../nbs/train/earlier.ipynb #5d72e952
+# %% ../../nbs/train/earlier.ipynb #37c7a856
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..core.files import unguard
 from ..core.run import Run, load_tensors
 from ..io.labels.table import actions_in
 from ..io.names import name_key
-from ..io.splits import Lineage
+from ..io.splits import Lineage, group_rows
 
 # %% ../../nbs/train/earlier.ipynb #29249785
 def carry_rows(earlier: Tensor, fresh: Tensor, earlier_classes: Sequence[str], classes: Sequence[str]) -> Tensor:
@@ -44,21 +44,35 @@ def new_actions(earlier: pd.DataFrame, now: pd.DataFrame) -> pd.Series:
 def effort(earlier: pd.DataFrame, now: pd.DataFrame) -> float:
     return max(0.25, float(new_actions(earlier, now).sum() / len(now)))
 
-# %% ../../nbs/train/earlier.ipynb #197c5dbe
+# %% ../../nbs/train/earlier.ipynb #74497200
 class Earlier:
     "A run of this `kind` to start from."
 
     def __init__(self, folder: str | Path, kind: str):
         self.run, self.folder = Run(folder), Path(folder)
         self.config = self.run.open(kind)
-        self.lineage = Lineage(self.run.seen(), self.run.tested())
         with reading(folder, "a run (its labels.csv is damaged)"):
-            table = pd.read_csv(self.folder / "labels.csv", dtype=str, keep_default_na=False)
-            self.actions = actions_in(table[table["split"] == "train"])[["video", "label"]].map(unguard)
+            table = pd.read_csv(self.folder / "labels.csv", dtype=str, keep_default_na=False).map(unguard)
+            self.actions = actions_in(table[table["split"] == "train"])[["video", "label"]]
+        groups, handed_down = group_rows(table), self.config.get("groups", {})
+        self.lineage = Lineage(
+            self.run.seen(),
+            self.run.tested(),
+            self.config.get("signatures", {}),
+            self.config["settings"].get("group") or handed_down.get("column"),
+            frozenset([*groups["group"][groups["split"] == "train"], *handed_down.get("learned", [])]),
+            frozenset([*groups["group"][groups["split"] == "test"], *handed_down.get("tested", [])]),
+        )
 
     def origin(self) -> dict[str, Any]:
         "What the new run must remember of this one, also of videos that it is not given."
-        return {"seen": dict(self.lineage.learned), "tested": dict(self.lineage.tested)}
+        lineage = self.lineage
+        groups = {
+            "column": lineage.group,
+            "learned": sorted(lineage.learned_groups),
+            "tested": sorted(lineage.tested_groups),
+        }
+        return {"seen": dict(lineage.learned), "tested": dict(lineage.tested), "groups": groups}
 
     def refuse_changes(self, given: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
         plain = json.loads(json.dumps({name: given[name] for name in given if name in kept}))

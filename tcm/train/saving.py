@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoints', 'RunLearner', 'fit_run']
 
-# %% ../../nbs/train/saving.ipynb #8a96e31c
+# %% ../../nbs/train/saving.ipynb #560f11db
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fastprogress.core import IN_NOTEBOOK
+from torch import nn
 
 from ..core.devices import once, process
 from ..core.errors import InputError, counted, log, progress, reading
@@ -40,7 +41,13 @@ class Checkpoints(Callback):
             self.bar.set_postfix(self.history[-1], refresh=False)
             once(lambda: self.target.checkpoint(self.model, self.opt.opt, self.history))
 
-# %% ../../nbs/train/saving.ipynb #13605963
+# %% ../../nbs/train/saving.ipynb #daa228c9
+def _structure(model: nn.Module) -> list[Any]:
+    "The kinds of a model's layers and the shapes of its weights, which its run must be able to build again."
+    layers = [(name, type(layer)) for name, layer in model.named_modules()]
+    return [*layers, *((name, tensor.shape) for name, tensor in model.state_dict().items())]
+
+
 class RunLearner(ParallelLearner):
     "What `detector_learner` and `recognizer_learner` return."
 
@@ -51,8 +58,10 @@ class RunLearner(ParallelLearner):
         given: dict[str, Any],  # The settings that came from the user and the preset
         config: dict[str, Any],  # What else a run needs to rebuild the model
         calibrate: Callable[[], dict[str, Any]] = dict,  # What is added to that once the weights are final
+        save_more: Callable[[Run], None] = lambda run: None,  # Writes any further files, at the same point
     ) -> Self:
         "Say what is being trained."
+        self.save_more, self.described_as = save_more, _structure(self.model)
         self.dataset, self.settings, self.calibrate = dataset, settings, calibrate
         self.config: dict[str, Any] = {
             "data": dataset.checksum,
@@ -74,6 +83,11 @@ class RunLearner(ParallelLearner):
 
     def save_run(self, out: str | Path) -> None:
         "Write a new run folder."
+        if _structure(self.model) != self.described_as:
+            raise InputError(
+                "The model's layers have changed since the learner was made, so a run could not build it again. "
+                "Make such changes through settings or a subclass (`model=`), or save the `state_dict` yourself."
+            )
         with Run(out).claim() as run:
             once(lambda: run.begin(self.config, self.dataset.table, self.dataset.extractor))
             self.finish(run)
@@ -82,6 +96,7 @@ class RunLearner(ParallelLearner):
         "Calibrate the model, and mark a claimed `run` as finished."
         self.model.eval()
         calibrated = self.config | self.calibrate()
+        once(lambda: self.save_more(run))
         once(lambda: run.finish(calibrated, self.model, self.history))
 
 # %% ../../nbs/train/saving.ipynb #3d5949ae

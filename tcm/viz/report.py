@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #c13b5d3c
+# %% ../../nbs/viz/report.ipynb #d6704759
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,25 +18,24 @@ from ..core.errors import InputError, counted, listing, log, progress
 from ..core.files import Paths, by_stem, find_files
 from ..core.outputs import claim, write_output
 from ..features import Features
-from ..inference.detector import Detector, join
-from ..inference.held_out import already_seen
-from ..inference.results import OUT_OF_FOLD, Results, out_of_fold
+from ..inference.detector import Detector, Finding
+from ..inference.held_out import already_seen, held_out_results, settle_watched
+from ..inference.results import OUT_OF_FOLD, HeldOut, out_of_fold
 from ..io.dataset import Inputs, find_inputs, is_video
 from ..io.feature_files import Source
 from ..io.labels.read import load_truth, name_of
 from ..io.labels.table import LabelOptions, Labels
-from ..io.labels.unmarked import mark_unlabelled
-from ..io.labels.watched import complement, cut_to, marked_spans, within
+from ..io.labels.watched import complement, cut_to
+from ..io.missing import visible
 from ..io.names import match_names, spelled_as
-from ..io.presets import detection_preset
 from ..io.video import VIDEO_SUFFIXES
-from ..metrics.protocols import choose_split, truth_of
+from ..metrics.protocols import choose_split, fair_videos, truth_of
 from .gradcam import has_activation, plot_detection_cam
 from .page import render, scored
 from .player import timeline
 from .timeline import plot_region
 
-# %% ../../nbs/viz/report.ipynb #6bde167f
+# %% ../../nbs/viz/report.ipynb #518c58c4
 def _choose(
     run: Path, sources: dict[str, Source], labels: Any, split: str | None, options: LabelOptions | None
 ) -> tuple[Labels, str, list[str]]:
@@ -59,9 +58,13 @@ def _choose(
         others = {name: source for name, source in sources.items() if name not in names.values()}
         chosen, kept = "unlabelled", sorted(set(others) - already_seen(run, others))
     classes = spelled_as(table["label"], own.segments["label"].unique())
-    return Labels.of(table.assign(video=table["video"].map(names), label=classes)), chosen, kept
+    renamed = Labels.of(table.assign(video=table["video"].map(names), label=classes))
+    renamed.covered = {names[video]: end for video, end in given.covered.items() if video in names}
+    if given.doubts is not None:
+        renamed.doubts = [(names[video], start, end) for video, start, end in given.doubts if video in names]
+    return renamed, chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #5f2af577
+# %% ../../nbs/viz/report.ipynb #18186e51
 @dataclass
 class _Scans:
     "What the run finds in each input that can be read."
@@ -69,9 +72,8 @@ class _Scans:
     detector: Detector
     sources: dict[str, Source]
     rate: float | None
-    found: dict[str, pd.DataFrame] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
     bouts: dict[str, pd.DataFrame] = field(default_factory=dict)
-    durations: dict[str, float] = field(default_factory=dict)
     features: dict[str, Features] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
@@ -81,8 +83,8 @@ class _Scans:
         except InputError as error:
             self.failures.append(str(error))
             return False
-        self.found[name], self.durations[name] = self.detector.scan(features)[0], features.duration
-        self.bouts[name] = self.detector.bouts(self.found[name], features.duration).assign(video=name)
+        self.findings[name] = self.detector.find(features, 0)
+        self.bouts[name] = self.detector.bouts(self.findings[name].found, visible(features))
         if drawn and is_video(self.sources[name]) and has_activation(self.detector.extractor):
             self.features[name] = features
         return True
@@ -92,7 +94,7 @@ class _Scans:
         if not self.features:
             return {}
         surest = (
-            pd.concat([self.bouts[name] for name in self.features])
+            pd.concat([self.bouts[name].assign(video=name) for name in self.features])
             .sort_values("score")
             .drop_duplicates("label", keep="last")
         )
@@ -101,32 +103,32 @@ class _Scans:
             "cams": [plot_detection_cam(self.detector, paths[row.video], row, self.features[row.video]) for row in rows]
         }
 
-# %% ../../nbs/viz/report.ipynb #4b9770a4
-def _held_out(scans: _Scans, labels: Labels, names: list[str], most: int) -> Results | None:
+# %% ../../nbs/viz/report.ipynb #502a0776
+def _held_out(scans: _Scans, labels: Labels, names: list[str], most: int, answer: str | None) -> HeldOut | None:
+    names, caveats = fair_videos(labels.table, names)
+    settle_watched(scans.detector, labels, {name: scans.sources[name] for name in names}, answer, rate=scans.rate)
     videos = [name for number, name in enumerate(progress(names, "Detecting")) if scans.scan(name, number < most)]
     if not videos:
         return None
-    if not detection_preset(scans.detector.config.get("preset")).protocol:
-        mark_unlabelled(labels, scans.durations)
-    watched = within(marked_spans(labels.settle().table), scans.durations)
-    watched |= dict.fromkeys(set(videos) - set(labels.videos()), np.zeros((0, 2)))
-    return Results(labels, videos, join(scans.found), pd.concat(scans.bouts.values(), ignore_index=True), watched, {})
+    results = held_out_results(labels, scans.findings, scans.bouts, caveats)
+    results.watched.update(dict.fromkeys(set(videos) - set(labels.videos()), np.zeros((0, 2))))
+    return results
 
 
-def _fold_timelines(scans: _Scans, folds: Results, most: int) -> dict[str, tuple[Any, ...]]:
+def _fold_timelines(scans: _Scans, folds: HeldOut, most: int) -> dict[str, tuple[Any, ...]]:
     "Where a video was not labelled, the run's own model speaks."
     names, partial, drawn = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), {}
     for video in folds.videos[: max(0, most)]:
         bouts, spans = folds.bouts[folds.bouts["video"] == video], folds.watched[video]
         duration = spans.max()
         if video in partial and video in names and scans.scan(names[video], drawn=True):
-            duration, own = scans.durations[names[video]], scans.bouts[names[video]].assign(video=video)
+            duration, own = scans.findings[names[video]].record.seconds, scans.bouts[names[video]].assign(video=video)
             bouts = pd.concat([bouts, cut_to({video: complement(spans, duration)}, own)], ignore_index=True)
         drawn[video] = (truth_of(folds.labels, [video]), bouts, spans, duration)
     return drawn
 
 
-def _section(results: Results, about: str) -> dict[str, Any] | None:
+def _section(results: HeldOut, about: str) -> dict[str, Any] | None:
     watched = {video: spans for video, spans in results.watched.items() if len(spans)}
     truth, (found, bouts) = (
         truth_of(results.labels, watched),
@@ -134,8 +136,8 @@ def _section(results: Results, about: str) -> dict[str, Any] | None:
     )
     return scored(truth, found, bouts, watched) | {"about": about} if len(cut_to(watched, truth)) else None
 
-# %% ../../nbs/viz/report.ipynb #7bd3330b
-def _parts(scans: _Scans, held: Results | None, folds: Results | None, split: str, most: int) -> dict[str, Any]:
+# %% ../../nbs/viz/report.ipynb #fa7d356b
+def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: str, most: int) -> dict[str, Any]:
     made, sections, drawn = [], {}, {}
     if folds:
         made.append(
@@ -148,9 +150,13 @@ def _parts(scans: _Scans, held: Results | None, folds: Results | None, split: st
         made.append(f"{counted(len(held.bouts), 'detection')} in {counted(len(held.videos), f'{split} video')}")
         sections[f"{split.capitalize()} videos"] = _section(held, "This scores the run's own model.")
         for name in held.videos[:most]:
-            drawn[name] = (truth_of(held.labels, [name]), scans.bouts[name], held.watched[name], scans.durations[name])
+            bouts, seconds = scans.bouts[name].assign(video=name), scans.findings[name].record.seconds
+            drawn[name] = (truth_of(held.labels, [name]), bouts, held.watched[name], seconds)
     drawn |= _fold_timelines(scans, folds, most - len(drawn)) if folds else {}
     notes = [f"Left out: {failure}" for failure in scans.failures]
+    for note in (note for own in (held, folds) if own for note in own.caveats["notes"]):
+        notes.append(note)
+        log.warning(note)
     notes += [f"Timelines are drawn for the first {most} videos."] * (
         sum(len(own.videos) for own in (held, folds) if own) > most
     )
@@ -158,7 +164,7 @@ def _parts(scans: _Scans, held: Results | None, folds: Results | None, split: st
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #0e24d758
+# %% ../../nbs/viz/report.ipynb #35cf10b8
 @on_device
 def report(
     run: str | Path,
@@ -173,11 +179,12 @@ def report(
     model: Any = None,  # The run's class, if it is your own
     videos: Paths | None = None,  # To play, if the inputs are features or poses
     *,
+    extractor: Any = None,  # The run's backbone, if it is your own
     device: Device = None,
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     claim([Path(out)], overwrite, suffixes=[".html", ".htm"])
-    scans = _Scans(detector := Detector.load(run, model=model), sources := find_inputs(inputs), rate)
+    scans = _Scans(detector := Detector.load(run, extractor, model), sources := find_inputs(inputs), rate)
     files = by_stem(find_files(videos, VIDEO_SUFFIXES)) if videos else {}
     files |= (filmed := {name: source.path for name, source in sources.items() if is_video(source)})
     folds = out_of_fold(run) if split == OUT_OF_FOLD or (not split and "folds" in detector.config) else None
@@ -186,14 +193,14 @@ def report(
         raise InputError(
             f"The inputs have no {split.replace('unlabelled', 'new')} video that the run did not train on. See --split."
         )
-    if not (held := _held_out(scans, truth, names, most_videos)) and not folds:
+    if not (held := _held_out(scans, truth, names, most_videos, options.watched if options else None)) and not folds:
         return scans.failures
     parts = _parts(scans, held, folds, split, most_videos)
     played = {name: files[match] for name, match in match_names(parts["timelines"], files).items()}
     parts["timelines"] = {
         name: timeline(*own, video=played.get(name), page=Path(out)) for name, own in parts["timelines"].items()
     }
-    if (read := [name for name in scans.found if name in filmed]) and (region := detector.extractor.region):
+    if (read := [name for name in scans.findings if name in filmed]) and (region := detector.extractor.region):
         parts |= {"region": region, "scene": plot_region(filmed[read[0]], region)}
     write_output(out, render(run=Path(run).resolve().name, threshold=detector.threshold, **parts), overwrite)
     log.info(f"Wrote {out}.")
