@@ -88,7 +88,10 @@ def test_totals_of_labels(tcm, tmp_path):
         *["c,'=dig,0,0,,,12", "c,run,1,1,1,5,12"],
     ]
     tcm(*arguments, "--bin", 10)
-    assert (tmp_path / "out.csv").read_text().splitlines()[1:3] == ["a,'=dig,0,10,2,4,3,1,10", "a,'=dig,10,20,0,2,,,5"]
+    assert (tmp_path / "out.csv").read_text().splitlines()[1:3] == [
+        "a,'=dig,0,10,2,4,3,1,10,0,2",
+        "a,'=dig,10,20,0,2,,,5,2,0",
+    ]
     assert (
         "the limit" in tcm(*arguments, "--bin", 1e-6, fails=True).err
         and "above zero" in tcm(*arguments, "--bin", 0, fails=True).err
@@ -110,7 +113,7 @@ def test_totals_of_detections(tcm, run, generated, tmp_path):
 @pytest.mark.parametrize("suffix", [".eaf", ".boris"])
 def test_tool_files_read_back_unchanged(tcm, run, generated, tmp_path, suffix):
     tcm("detect", run, generated / "features", "--out", tmp_path / f"tool/found{suffix}")
-    read, found = read_labels(tmp_path / "tool"), Detector.load(run).detect(generated / "features")
+    read, found = read_labels(tmp_path / "tool", as_results=True), Detector.load(run).detect(generated / "features")
     assert read.problems == []
     read, found = (table[COLUMNS].sort_values(COLUMNS, ignore_index=True) for table in (read.segments, found))
     pd.testing.assert_frame_equal(read, found, atol=0.00051, rtol=0)

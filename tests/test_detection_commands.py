@@ -131,6 +131,27 @@ def test_check_lists_unmatched_names_and_every_problem(tcm, data):
     assert (found["videos"], found["classes"]) == (11, 4)
 
 
+def test_check_is_brief_and_needs_no_labels(tcm, data):
+    inputs = ("check", "--inputs", data / "features", "--rate", 5, "--time-axis", 0)
+    assert (
+        tcm(*inputs).out == "12 videos (12.0 minutes)\n\nProblems: none\n"
+    )
+    rows = [f"train00,dig,{n / 4},{n / 4 + 0.2}" for n in range(158)]
+    (data / "marked.csv").write_text("\n".join(["video,label,start,end", "train00,[watched],0,1.7", *rows]))
+    printed = tcm("check", data / "marked.csv").out
+    assert printed.count("outside the [watched]") == 1 and "and 148 more" in printed and "dig (7)" in printed
+    (data / "features/val00.npy").write_bytes(b"junk")
+    assert "val00.npy" in tcm(*inputs, fails=True).err
+    assert "Give labels" in tcm("check", fails=True).err
+
+
+def test_classes_that_are_no_better_than_chance_are_named(tcm, tmp_path):
+    (tmp_path / "labels.csv").write_text("video,label,start,end\na,dig,0,50\na,run,60,62\na,[watched],0,100\n")
+    (tmp_path / "found.csv").write_text("video,label,start,end,score\na,dig,0,50,0.9\n")
+    arguments = (tmp_path / "labels.csv", tmp_path / "found.csv", "--split", "all", "--protocol", "agreement")
+    assert "No better than chance: run (1 of 2 classes)" in tcm("evaluate", *arguments).out
+
+
 def test_a_batch_goes_on_past_a_bad_file(tcm, run, data):
     (data / "features/val00.npy").write_bytes(b"junk")
     assert "val00.npy" in tcm("detect", run, data / "features", "--out", data / "found.csv", fails=True).err

@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tcm.generated import render_videos
+from tcm.io.dataset import assign_splits
+from tcm.io.labels.table import Labels
 from tcm.io.splits import draw
 
 TINY = ["--backbone", "tiny", "--epochs", 1]
@@ -80,6 +82,13 @@ def test_an_extractor_that_has_seen_a_test_video(tcm, clips, tmp_path):
     pd.read_csv(tmp_path / "labels.csv").drop(columns="split").to_csv(tmp_path / "labels.csv")
     tcm("train", tmp_path / "features", *rest)
     assert splits_of(tmp_path / "run")["test00"] == "train"
+
+
+def test_videos_in_which_nothing_happens_are_drawn_too():
+    rows = [(video, video, "dig" * (int(video) % 4 == 0), 0, 1) for video in map(str, range(100))]
+    assign_splits(labels := Labels.of(rows), {video: video for video in labels.videos()})
+    quiet = [video for video in labels.videos("test") if int(video) % 4]
+    assert 10 <= len(quiet) <= 20 and len(quiet) < len(labels.videos("test"))
 
 
 @given(st.sets(st.text("abc012", min_size=1, max_size=5), min_size=2, max_size=40), st.integers(1, 30))

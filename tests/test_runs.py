@@ -58,7 +58,7 @@ def test_version_2_detectors_and_features(kind, given):
 
 
 def test_version_2_folds_keep_their_scores():
-    result = evaluate(FIXTURES / "folds-v2", {})
+    result = evaluate(FIXTURES / "folds-v2", FIXTURES / "hen.csv")
     scores = [result["map"], result["agreement"]["kappa"], result["frame_map"]]
     assert result["split"] == "out-of-fold" and scores == pytest.approx([100, 0.97345, 99.8265], abs=1e-4)
 

@@ -168,6 +168,89 @@ def test_test_videos_stay_out_through_the_generations(train, run, labels, genera
     )
 
 
+@pytest.fixture
+def fold_configs(monkeypatch):
+    "The config of each fold's run, and the fingerprints that it trained on."
+    configs, real = [], folds._fold
+
+    def spy(dataset, plan, fold, train, folder):
+        scanned = real(dataset, plan, fold, train, folder)
+        run = Run(folder / f"fold-{fold}")
+        configs.append(run.open("detector") | {"videos": set(run.seen())})
+        return scanned
+
+    monkeypatch.setattr(folds, "_fold", spy)
+    return configs
+
+
+def animals(labels):
+    "Six animals, each in two videos."
+    return labels.drop(columns="split").assign(animal=pd.factorize(labels["video"], sort=True)[0] // 2)
+
+
+def test_folds_start_as_the_delivered_model_does(train, labels, tmp_path, fold_configs):
+    labels, brief = animals(labels), sets(epochs=1, updates_per_epoch=2)
+    known = labels[labels["video"].isin(["test00", "train00", "train02"])]  # one video each of three animals
+    train(known, "first", "--folds", 2, "--group", "animal", *QUICK)
+    fold_configs.clear()
+    train(labels, "second", "--from", tmp_path / "first", "--folds", 2, *brief)
+    assert set(plan_of(tmp_path / "second")["video"]) == set(labels.query("animal > 2")["video"])
+    for config in fold_configs:
+        assert config["model"]["width"] == 16 and config["videos"] > set(labels.query("animal <= 2")["video"])
+    fold_configs.clear()
+    said = train(labels.query("animal <= 2"), "third", "--from", tmp_path / "first", "--folds", 2, *brief).err
+    widths = {config["model"]["width"] for config in [*fold_configs, Run(tmp_path / "third").open("detector")]}
+    assert "starts afresh" in said and len(fold_configs) == 2 and len(widths) == 1 and widths != {16}
+
+
+def test_groups_are_handed_down(train, labels, tmp_path):
+    labels, brief = animals(labels), sets(epochs=1, updates_per_epoch=1)
+    first = labels[labels["video"].isin(labels.groupby("animal")["video"].min()[:4])]
+    train(first, "first", "--folds", 2, "--group", "animal", *QUICK)
+    train(first.query("animal == 0").drop(columns="animal"), "second", "--from", tmp_path / "first", *brief)
+    train(labels.query("video not in @first.video"), "third", "--from", tmp_path / "second", *brief)
+    tested = set(Run(tmp_path / "third").tested())
+    assert tested in [set(labels.query(f"animal == {animal}")["video"]) for animal in (4, 5)]
+
+
+def test_lineage_is_kept_by_content(train, labels, generated, tmp_path):
+    "Two runs learn different files of one name, and a third is given each as a test video."
+    brief, inputs = sets(epochs=1, updates_per_epoch=1), shutil.copytree(generated / "features", tmp_path / "inputs")
+    for video, name, more in [("train00", "A", QUICK), ("train01", "B", ["--from", tmp_path / "A", *brief])]:
+        shutil.copy(inputs / f"{video}.npy", inputs / "a.npy")
+        train(labels.query("video == @video").assign(video="a"), name, *more, inputs=inputs)
+    for video in ("train00", "train01"):
+        leaky = labels.assign(split=np.where(labels["video"] == video, "test", "train"))
+        assert f"{video}: it is held out" in train(leaky, "C", "--from", tmp_path / "B", *brief, fails=True).err
+
+
+def test_folds_keep_the_class_weights(train, labels, fold_configs):
+    labels = labels.query("label != 'fall' or video == 'train00'")
+    train(labels, "run", "--folds", 2, *QUICK, *sets(class_weights=(1, 2, 3, 4)))
+    assert sorted(config["recipe"]["class_weights"] for config in fold_configs) == [[1, 2, 3, 4], [1, 3, 4]]
+
+
+def test_corrected_detections_train_but_are_no_fair_test(tcm, train, labels, generated, tmp_path):
+    labels = labels.drop(columns="split").assign(from_model=labels["split"] == "train")
+    train(labels, "drawn", *QUICK)
+    assert 0 < len(tested := Run(tmp_path / "drawn").tested()) == sum(not name.startswith("train") for name in tested)
+    train(labels, "folds", "--folds", 2, *QUICK)
+    result = evaluate(tmp_path / "folds", generated / "features")
+    assert (result["videos"], result["fair"]) == (4, True) and plan_of(tmp_path / "folds")["video"].nunique() == 12
+    assert "cannot be scored" in train(labels.assign(from_model=True), "all", *QUICK).err
+    train(labels.assign(from_model=True), "unfair", "--folds", 2, *QUICK)
+    assert "NOT A FAIR SCORE" in tcm("evaluate", tmp_path / "unfair", generated / "features").out
+
+
+@pytest.mark.parametrize("suffix", ["eaf", "boris"])
+def test_untouched_detections_are_not_truth(tcm, run, generated, tmp_path, suffix):
+    tcm("detect", run, generated / "features", "--out", tmp_path / f"found/a.{suffix}")
+    tcm("train", generated / "features", tmp_path / "found", "--out", tmp_path / "run", "--rate", 5, fails=True)
+    tcm("evaluate", tmp_path / "found", tmp_path / "found", "--split", "all", fails=True)
+    expected = evaluate(run, generated / "features")["agreement"]["kappa"]
+    assert evaluate(run, tmp_path / "found")["kappa"] == pytest.approx(expected, abs=0.001)
+
+
 def test_what_an_earlier_run_cannot_change(train, run, labels, tmp_path):
     assert "keeps the earlier run's width" in train(labels, "a", "--from", run, "--set", "width=32", fails=True).err
     assert "holds a recognizer" in train(labels, "a", "--from", FIXTURES / "recognizer-v1", fails=True).err

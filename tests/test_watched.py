@@ -1,6 +1,7 @@
 "Videos that were labelled in part: with marks, and without."
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,13 @@ from helpers import QUICK, SMALL_DETECTOR
 from tcm.core.errors import InputError
 from tcm.generated import ACTIONS, generate_features, render_videos
 from tcm.inference.evaluate import evaluate
+from tcm.inference.summarise import summarise
 from tcm.io.dataset import check
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions
-from tcm.io.labels.unmarked import mark_unlabelled
+from tcm.io.labels.unmarked import find_doubts
 from tcm.io.labels.watched import marked_spans
+from tcm.io.results import Record, Results
 from tcm.metrics.frames import paint
 from tcm.train.detector import detector_learner, train_detector
 
@@ -65,24 +68,88 @@ def test_every_score_keeps_to_what_was_watched():
     assert evaluate(labels[:1], found)["map"] == 50
 
 
-def test_stretches_that_nobody_marked_are_left_out_and_named(tcm, study, tmp_path):
-    until(study[1], 80, ["train00", "train01", "test00"]).to_csv(sheet := tmp_path / "partial.csv", index=False)
-    said = tcm("train", tmp_path / "features", sheet, "--out", tmp_path / "run", "--rate", 5, *QUICK).err
-    assert "train00 from" in said and "[watched]" in said and "nothing happened" in said
-    watched = marked_spans(read_labels(tmp_path / "run/labels.csv").table)
+def asks(said):
+    return all(answer in said for answer in ("[watched] row", "--watched all", "--watched labelled"))
+
+
+def test_training_leaves_out_a_doubtful_stretch_that_is_not_scored(tcm, study, tmp_path):
+    until(study[1], 80, ["train00", "train01"]).to_csv(sheet := tmp_path / "partial.csv", index=False)
+    run, inputs = tmp_path / "run", tmp_path / "features"
+    said = tcm("train", inputs, sheet, "--out", run, "--rate", 5, *QUICK).err
+    assert "train00 from" in said and asks(said)
+    watched = marked_spans(read_labels(run / "labels.csv").table)
     assert list(watched) == ["train00", "train01"] and all(70 < spans[0, 1] <= 80 for spans in watched.values())
-    scored = tcm("evaluate", tmp_path / "run", tmp_path / "features", "--json")
-    assert "test00 from" in scored.err and json.loads(scored.out)["agreement"]["seconds"] <= 80
-    assert "minutes were watched" in tcm("check", sheet, tmp_path / "features", "--rate", 5).out
+    assert evaluate(run, inputs)["agreement"]["seconds"] == 200
+    assert asks(tcm("evaluate", run, inputs, "--split", "train", fails=True).err)
+    assert evaluate(run, inputs, "train", options=LabelOptions(watched="all"))["agreement"]["seconds"] == 600
+    assert "minutes were watched" in tcm("check", sheet, inputs, "--rate", 5, "--out", tmp_path / "read.csv").out
+    assert "[ignore]" not in (tmp_path / "read.csv").read_text()
+    assert asks(tcm("train", inputs, sheet, "--out", tmp_path / "a", "--rate", 5, "--folds", 2, fails=True).err)
 
 
-def test_files_of_results_are_scored_on_the_labelled_part_too(study):
+def test_a_doubt_about_a_test_video_is_asked_once_and_before_any_work(tcm, study, tmp_path):
+    until(study[1], 80, ["train00", "test00"]).to_csv(sheet := tmp_path / "partial.csv", index=False)
+    arguments = ("train", tmp_path / "features", sheet, "--rate", 5, *QUICK, "--out")
+    said = tcm(*arguments, tmp_path / "run", "--score", fails=True).err
+    assert "test00 from" in said and asks(said) and not (tmp_path / "run").exists()
+    last_end = pd.read_csv(sheet).query("video == 'test00'")["end"].max()
+    tcm(*arguments, tmp_path / "run")
+    assert asks(tcm("evaluate", tmp_path / "run", tmp_path / "features", fails=True).err)
+    assert "test00" not in marked_spans(read_labels(tmp_path / "run/labels.csv").table)
+    for answer, seconds in {"all": 200, "labelled": last_end}.items():
+        tcm(*arguments, tmp_path / answer, "--watched", answer)
+        for run, options in [(answer, None), ("run", LabelOptions(watched=answer))]:
+            result = evaluate(tmp_path / run, tmp_path / "features", options=options)
+            assert result["agreement"]["seconds"] == pytest.approx(seconds)
+
+
+def test_other_labels_and_older_runs_ask_when_they_are_scored(tcm, run, study, tmp_path):
+    labels = until(study[1], 80, ["test00"])
+    labels.to_csv(sheet := tmp_path / "partial.csv", index=False)
+    assert asks(tcm("report", run, tmp_path / "features", sheet, "--out", tmp_path / "a.html", fails=True).err)
+    older = shutil.copytree(run, tmp_path / "older")
+    config = json.loads((older / "config.json").read_text())
+    del config["doubts"]
+    (older / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    shutil.copy(sheet, older / "labels.csv")
+    assert asks(tcm("evaluate", older, tmp_path / "features", fails=True).err)
+    assert evaluate(older, tmp_path / "features", options=LabelOptions(watched="all"))["agreement"]["seconds"] == 200
+
+
+def test_more_false_alarms_never_raise_a_score():
+    truth = marks("dig", "a", starts := 10.0 * np.arange(30), starts + 2).assign(split="test")
+    for count in (15, 30, 60):
+        alarms = marks("dig", "a", late := 300 + 20.0 * np.arange(count), late + 2).assign(score=0.9)
+        result = evaluate(truth, pd.concat([truth.assign(score=0.5), alarms]))
+        assert [result["map"], result["precision"]] == pytest.approx([100 * 30 / (30 + count)] * 2)
+
+
+def test_files_of_results_ask_too(study):
     whole, labels = study[1].query("split == 'test'"), until(study[1], 80, ["test00"])
     frames = {"test00": pd.DataFrame(paint(whole, times := np.arange(0.1, 200, 0.2), ACTIONS), times, ACTIONS)}
-    assert evaluate(labels, whole.assign(score=0.9))["precision"] == evaluate(labels, frames)["map"] == 100
+    recorded = Results(whole.assign(score=0.9), {"test00": Record(status="ok", seconds=200)}).table()
     both = pd.concat([whole.assign(rater="first"), labels.assign(rater="second")])
-    for rater, against in [("first", "second"), ("second", "first")]:
-        assert evaluate(both, both, options=LabelOptions(rater=rater), against=against)["kappa"] == pytest.approx(1)
+    cases = [(labels, recorded, (), None, "precision", 100), (labels, frames, (), None, "map", 100)]
+    cases += [(both, both, "first", "second", "kappa", 1), (both, both, "second", "first", "kappa", 1)]
+    for truth, results, rater, against, score, perfect in cases:
+        with pytest.raises(InputError, match="--watched labelled"):
+            evaluate(truth, results, options=LabelOptions(rater=rater), against=against)
+        labelled, everything = (
+            evaluate(truth, results, options=LabelOptions(rater=rater, watched=answer), against=against)[score]
+            for answer in ("labelled", "all")
+        )
+        assert labelled == pytest.approx(perfect) and everything < 0.8 * perfect
+
+
+def test_totals_do_not_erase_a_treatment_effect():
+    "Three of six videos stop behaving at 195 s."
+    labels = pd.concat([marks("dig", video, starts := 10.0 * np.arange(60), starts + 5) for video in "abcdef"])
+    labels, arrays = until(labels, 195, list("abc")), {video: np.ones((600, 3)) for video in "abcdef"}
+    with pytest.raises(InputError, match="a from 195 s to 600 s.*--watched all"):
+        summarise(labels, arrays, rate=1, time_axis=0)
+    for answer, counts in {"all": [20, 0, 0], "labelled": [20]}.items():
+        table = summarise(labels, arrays, bin_seconds=200, rate=1, options=LabelOptions(watched=answer), time_axis=0)
+        assert table.query("video == 'a'")["count"].tolist() == counts
 
 
 def test_a_watched_row_says_that_nothing_happened(study):
@@ -120,13 +187,16 @@ BENCHMARKS = ["activitynet/anet_anno_action", "charades/charades", "multithumos/
 @pytest.mark.parametrize("name", [*BENCHMARKS, "thumos14/thumos14"])
 def test_the_benchmarks_are_complete(real_data, name):
     labels = read_labels(real_data / "annotations" / f"{name}.json")
-    mark_unlabelled(labels, labels.durations)
-    assert labels.marks.empty
+    labels.table["split"] = ""
+    assert find_doubts(labels, labels.durations) == []
 
 
-@pytest.mark.parametrize(
-    "name, inputs, rate", [("falls", "videos", None), ("gtea", "features", 15), ("rodents", "features", 5)]
-)
+@pytest.mark.parametrize("name, inputs, rate", [("falls", "videos", None), ("gtea", "features", 15)])
 def test_sparse_and_dense_sets_are_complete(real_data, name, inputs, rate):
     result = check(real_data / name / "labels.csv", real_data / name / inputs, rate)
     assert result["watched_seconds"] == pytest.approx(result["seconds"])
+
+
+def test_the_rodents_are_watched_for_eight_minutes_each(real_data):
+    result = check(real_data / "rodents/labels.csv", real_data / "rodents/features", 5)
+    assert result["watched_seconds"] == pytest.approx(29 * 480, rel=0.001)
