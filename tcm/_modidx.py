@@ -560,6 +560,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                 'tcm.io.dataset._note_shared_groups': ('io/dataset.html#_note_shared_groups', 'tcm/io/dataset.py'),
                                 'tcm.io.dataset._origin': ('io/dataset.html#_origin', 'tcm/io/dataset.py'),
                                 'tcm.io.dataset._summary': ('io/dataset.html#_summary', 'tcm/io/dataset.py'),
+                                'tcm.io.dataset._test_durations': ('io/dataset.html#_test_durations', 'tcm/io/dataset.py'),
                                 'tcm.io.dataset.assign_splits': ('io/dataset.html#assign_splits', 'tcm/io/dataset.py'),
                                 'tcm.io.dataset.check': ('io/dataset.html#check', 'tcm/io/dataset.py'),
                                 'tcm.io.dataset.clock_rule': ('io/dataset.html#clock_rule', 'tcm/io/dataset.py'),

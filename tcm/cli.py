@@ -9,7 +9,7 @@ __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Pres
            'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command', 'extract_command',
            'report_command', 'summarise_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #0b524804
+# %% ../nbs/cli.ipynb #e5b15ef5
 import ast
 import atexit
 import gc
@@ -21,6 +21,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -324,7 +325,7 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #1fc4fe1b
+# %% ../nbs/cli.ipynb #5d129063
 def _next_step(run: Path, inputs: Path, has_folds: bool) -> str:
     from tcm.io.labels.read import load_truth
 
@@ -373,6 +374,7 @@ def train_command(
     chosen = parse_settings(settings, encoder=encoder, crop=crop, epochs=epochs, seed=seed)
     backbone = chosen.pop("backbone", backbone)
     chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
+    options = replace(options, score_at_once=score)
     train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
     log.info(f"The run is in {out}. {_next_step(out, inputs, bool(folds))}")
     if score and os.environ.get("RANK", "0") == "0":

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../nbs/demo.ipynb #e01c4371
+# %% ../nbs/demo.ipynb #11e147ed
 from pathlib import Path
 from typing import Any
 
 from .core.errors import InputError, log
 from .core.files import atomic
 from .generated import render_videos
+from .inference.detect import detect_files
 from .inference.evaluate import evaluate
-from .io.detections import write_detections
+from .io.detections import read_detections
 from .train.detector import train_detector
 from .viz.report import report
 from .viz.timeline import plot_timeline
 
-# %% ../nbs/demo.ipynb #95a13b4d
+# %% ../nbs/demo.ipynb #a073ec98
 def demo(out: str | Path | None = None) -> dict[str, Any]:
     "Run it in `out`, or in a new `tcm-demo` folder, and return the scores on the unseen videos."
     free = (path for path in (Path("tcm-demo" + f"-{n}" * (n > 1)) for n in range(1, 10_000)) if not path.exists())
@@ -30,12 +31,12 @@ def demo(out: str | Path | None = None) -> dict[str, Any]:
     labels = render_videos(folder, {"train": 12, "test": 4})
 
     log.info("\n2 of 3: training an encoder and MCMNet together")
-    detector = train_detector(folder / "videos", folder / "labels.csv", folder / "run", encoder="learn", epochs=4)
+    train_detector(folder / "videos", folder / "labels.csv", folder / "run", encoder="learn", epochs=4)
 
     log.info("\n3 of 3: detecting in videos that they have not seen")
     unseen = sorted((folder / "videos").glob("test*.mp4"))
-    short = detector.detect(unseen)
-    write_detections(folder / "found.csv", short)
+    detect_files(folder / "run", unseen, folder / "found.csv")
+    short = read_detections(folder / "found.csv")
     with atomic(folder / "timeline.png") as partial:
         plot_timeline(labels.query("video == 'test00'"), short.query("video == 'test00'"), 40, unseen[0]).savefig(
             partial, dpi=100

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #5aca2e88
+# %% ../../nbs/inference/evaluate.ipynb #e9078e12
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
 from ..io.names import match_names
 from ..io.presets import choose, detection_preset
-from ..io.results import Results, read_results, record_notes
+from ..io.results import RECORD_SUFFIX, Results, read_results, record_notes
 from ..io.sheets import read_sheets, read_text
 from ..metrics.frames import Rule
 from tcm.metrics.protocols import (
@@ -42,7 +42,7 @@ from tcm.metrics.protocols import (
     truth_of,
 )
 
-# %% ../../nbs/inference/evaluate.ipynb #02e14551
+# %% ../../nbs/inference/evaluate.ipynb #67e5871d
 def _first_columns(given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         first = next(iter(given.values()), None)
@@ -68,6 +68,8 @@ def _is_input(given: Any) -> bool:
     "Whether `given` is one file of a kind that a run detects in."
     if not isinstance(given, str | Path) or not (path := Path(given)).is_file():
         return False
+    if path.name.endswith(RECORD_SUFFIX):
+        return False
     return not holds_labels(path) if path.suffix.lower() == ".csv" else path.suffix.lower() in INPUT_SUFFIXES
 
 
@@ -86,7 +88,7 @@ def _results(given: Any, kind: str, options: LabelOptions) -> Results | None:
     "The results in `given`, which is otherwise of this `kind`. A folder of inputs stays one, whatever else it holds."
     if not isinstance(given, pd.DataFrame | str | Path) or kind == "frames":
         return None
-    if kind == "inputs" and (_is_input(given) or any(map(_is_input, find_files(given, INPUT_SUFFIXES)))):
+    if kind == "inputs" and any(_is_input(file) for file in find_files(given, INPUT_SUFFIXES)):
         return None
     results = read_results(given, LabelOptions(options.encoding))
     is_table = isinstance(given, pd.DataFrame) or Path(given).is_file()

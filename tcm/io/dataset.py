@@ -341,7 +341,7 @@ def _checksum(labels: Labels, features: FeatureSet) -> str:
         total.update(np.ascontiguousarray(video.values).data)
     return total.hexdigest()
 
-# %% ../../nbs/io/dataset.ipynb #3c8c7a79
+# %% ../../nbs/io/dataset.ipynb #99811d52
 @dataclass(frozen=True, eq=False)
 class Matched:
     "Labels that have been matched and split, before any input is opened."
@@ -352,7 +352,7 @@ class Matched:
     fingerprints: dict[str, str]
     preset: str | None
     options: LabelOptions
-    scored: list[str]  # The videos on which some score of the run will rest
+    scored: list[str]  # The videos that this training will score
 
     @property
     def trust_times(self) -> bool:
@@ -365,10 +365,16 @@ class Matched:
                 self.labels, stated_durations(self.tested) | dict(durations), self.options.watched, self.scored
             )
 
-    def table(self, durations: Mapping[str, float], rates: Iterable[float], certain: bool) -> pd.DataFrame:
+    def table(
+        self,
+        durations: Mapping[str, float],
+        rates: Iterable[float],
+        certain: bool,
+        tested: Mapping[str, float] | None = None,
+    ) -> pd.DataFrame:
         "A `Dataset`'s table, once the labels have been held against the inputs."
         check_fit(self.labels, durations, certain, self.trust_times)
-        self.mark_unlabelled(durations)
+        self.mark_unlabelled({**durations, **(tested or {})})
         note_brief_classes(self.labels, rates)
         return self.labels.settle().sheet().assign(sha256=self.labels.table["video"].map(self.fingerprints))
 
@@ -396,10 +402,23 @@ def match_and_split(
     assign_splits(read, fingerprints, preset, seen(sources), **splitting)
     used = {name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))}
     tested = {name: sources[name] for name in read.videos("test")}
-    scored = read.videos() if splitting.get("folds") else read.videos("val") + read.videos("test")
+    scored = read.videos("val") + (read.videos("train") if splitting.get("folds") else [])
+    scored += read.videos("test") if options.score_at_once else []
     return Matched(read, used, tested, fingerprints, preset, options, scored)
 
-# %% ../../nbs/io/dataset.ipynb #ef01739b
+# %% ../../nbs/io/dataset.ipynb #3ec12a8a
+def _test_durations(
+    matched: Matched, features: FeatureSet, rate: float | None, time_axis: int | None
+) -> dict[str, float]:
+    "The lengths of the test inputs, read as the other `features` were, if they are needed and can be had."
+    if not features or matched.labels.doubts is not None or detection_preset(matched.preset).protocol:
+        return {}
+    rule = clock_rule(rate, None, {}, {}, _origin(features)["clock"])
+    selection = Selection(matched.labels.segments["label"].unique().tolist())
+    reading: dict[str, Any] = {"selection": selection, "columns": features.columns, "problems": []}
+    return FeatureSet(matched.tested, rule, features.channels, time_axis, memory=0, **reading).durations()
+
+
 def open_dataset(
     matched: Matched,
     sources: Mapping[str, Source],
@@ -410,20 +429,8 @@ def open_dataset(
     "With these feature files for its videos."
     features = open_features(sources, matched.labels, rate, matched.preset, time_axis, like)
     identity, extractor = _extractor_of(features)
-    if features and matched.labels.doubts is None and not detection_preset(matched.preset).protocol:
-        rule = clock_rule(rate, matched.preset, {}, {}, (like or {}).get("clock"))
-        tested = FeatureSet(
-            matched.tested,
-            rule,
-            features.channels,
-            time_axis,
-            memory=0,
-            problems=[],
-            columns=features.columns,
-            selection=Selection(matched.labels.segments["label"].unique().tolist()),
-        )
-        matched.mark_unlabelled(features.durations() | tested.durations())
-    table = matched.table(features.durations(), [clock.rate for clock in features.clocks.values()], bool(identity))
+    durations, rates = features.durations(), [clock.rate for clock in features.clocks.values()]
+    table = matched.table(durations, rates, bool(identity), _test_durations(matched, features, rate, time_axis))
     origin = matched.origin() | {"extractor": identity} | _origin(features)
     return Dataset(table, features, _checksum(matched.labels, features), origin, extractor)
 
@@ -514,7 +521,7 @@ def _summary(labels: Labels, durations: Mapping[str, float], missing: list[tuple
         "problems": [problem._asdict() for problem in dict.fromkeys(labels.problems)],
     }
 
-# %% ../../nbs/io/dataset.ipynb #fddf63e2
+# %% ../../nbs/io/dataset.ipynb #e5db1e79
 def check(
     labels: str | Path | pd.DataFrame | None = None,
     inputs: Inputs | None = None,
@@ -551,7 +558,7 @@ def check(
         certain = all(is_video(source) for source in sources.values())
     check_fit(read, durations, certain, options.trust_times)
     if not detection_preset(preset).protocol:
-        mark_unlabelled(read, durations, options.watched, scored=read.videos("val") + read.videos("test"))
+        mark_unlabelled(read, durations, options.watched, scored=read.videos("val"))
     if out is not None and len(read.table):
         write_output(out, table_text(without_guesses(read).sheet(), float_format="%.12g"), overwrite)
     return _summary(read, durations, missing)

@@ -85,10 +85,10 @@ def plan_folds(
         rows += [(video, start, end, fold_of.get(video, 0)) for start, end in spans.tolist()]
     return pd.DataFrame(rows, columns=["video", "start", "end", "fold"])
 
-# %% ../../nbs/io/folds.ipynb #b63e704b
+# %% ../../nbs/io/folds.ipynb #970f7852
 def restricted(dataset: Dataset, stretches: pd.DataFrame) -> Dataset:
     "As if only these rows of a plan had been watched."
-    segments = dataset.labelled("train")
+    segments = dataset.labelled("train").drop(columns="from_model", errors="ignore")
     marks = stretches[["video", "start", "end"]].assign(label=WATCHED, split="train")
     return replace(
         dataset, table=pd.concat([segments[segments["video"].isin(marks["video"])], marks], ignore_index=True)

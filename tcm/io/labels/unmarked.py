@@ -99,7 +99,7 @@ def _ignore_uncovered(labels: Labels, durations: Mapping[str, float]) -> None:
     message = "this stretch is left out, because it has no per-frame labels."
     labels.problems += [Problem(describe_stretch(*rest), message) for rest in rests]
 
-# %% ../../../nbs/io/labels/unmarked.ipynb #4cb7e380
+# %% ../../../nbs/io/labels/unmarked.ipynb #b1080cea
 def mark_unlabelled(
     labels: Labels,
     durations: Mapping[str, float],  # Of the inputs. They are not needed if the labels have their `doubts` already
@@ -110,18 +110,18 @@ def mark_unlabelled(
     if labels.doubts is None:
         _ignore_uncovered(labels, durations)
         labels.doubts = find_doubts(labels, durations)
-        ignore(labels, labels.doubts)
-        message = f"it is far emptier than the rest, so training leaves it out. {_ANSWERS}"
+        message = f"it is far emptier than the rest. It is not trained on, and a score or a total will ask. {_ANSWERS}"
         unscored = [doubt for doubt in labels.doubts if doubt[0] not in scored and not answer]
         labels.problems += [Problem(describe_stretch(*doubt), message) for doubt in unscored]
-    for video, start, end in labels.doubts:
-        where = describe_stretch(video, start, end)
-        if answer == "labelled":
-            labels.problems.append(Problem(where, "this stretch is left out, as --watched labelled says."))
-        elif video in scored and not answer:
-            message = f"it is far emptier than the rest, and the result depends on whether it was watched. {_ANSWERS}"
-            labels.problems.append(Problem(where, message, fatal=True))
-    if answer == "all":
-        labels.table = without_guesses(labels).table
+    labels.table = without_guesses(labels).table
+    if answer == "labelled":
+        ignore(labels, labels.doubts)
+        message = "this stretch is left out, as --watched labelled says."
+        labels.problems += [Problem(describe_stretch(*doubt), message) for doubt in labels.doubts]
     if answer:
         labels.doubts = []
+    tested = set(labels.videos("test"))
+    ignore(labels, [doubt for doubt in labels.doubts if doubt[0] not in tested])
+    message = f"it is far emptier than the rest, and the result depends on whether it was watched. {_ANSWERS}"
+    asked = [doubt for doubt in labels.doubts if doubt[0] in scored]
+    labels.problems += [Problem(describe_stretch(*doubt), message, fatal=True) for doubt in asked]
