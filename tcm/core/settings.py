@@ -44,27 +44,36 @@ def between(least: float, most: float, kind: type = int) -> Any:
     "The type of a number in this range."
     return Annotated[kind, Field(ge=least, le=most)]
 
-# %% ../../nbs/core/settings.ipynb #e7b6321e
+# %% ../../nbs/core/settings.ipynb #be2444d1
 class Settings(Part):
     "Subclasses have a field for each of their parts."
 
     decided: ClassVar[tuple[str, ...]] = ()  # By the data alone
 
     @classmethod
+    def parts(cls) -> dict[str, Any]:
+        "The class of each part, by name."
+        return {name: field.annotation for name, field in cls.model_fields.items()}
+
+    @classmethod
     def owners(cls) -> dict[str, tuple[str, Any]]:
         "For each flat name, its part's name and its field."
-        parts: dict[str, Any] = {name: field.annotation for name, field in cls.model_fields.items()}
-        return {name: (part, field) for part, kind in parts.items() for name, field in kind.model_fields.items()}
+        return {name: (part, field) for part, kind in cls.parts().items() for name, field in kind.model_fields.items()}
 
     @classmethod
     def check(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        "`values` as their fields' types. One that is misspelt must not be ignored."
+        "`values` as their fields' types. One that is misspelt, or that two parts have, must not be ignored."
         owners, checked = {name: own for name, own in cls.owners().items() if name not in cls.decided}, {}
         if unknown := [name for name in values if name not in owners]:
             raise InputError(
                 f"There is no setting named {listing(unknown)}. Choose from {listing(sorted(owners), 99)}."
             )
         for name, value in values.items():
+            if len(parts := [part for part, kind in cls.parts().items() if name in kind.model_fields]) > 1:
+                raise InputError(
+                    f"The setting {name} could be that of the {' or of the '.join(parts)}. "
+                    "Give your model's argument another name."
+                )
             kind = owners[name][1].rebuild_annotation()
             try:
                 checked[name] = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)

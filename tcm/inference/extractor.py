@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'motion_features', 'Extraction', 'FrozenNetwork', 'Extractor']
 
-# %% ../../nbs/inference/extractor.ipynb #3c2ee63a
+# %% ../../nbs/inference/extractor.ipynb #e1432a88
 import hashlib
 import json
 from collections.abc import Iterator
@@ -34,21 +34,24 @@ from .steps import centred_taps, step_clips
 from .video_models import VideoModel, is_video_model
 from ..io.footage import Lookout
 from ..io.region import Region
+from ..io.tones import PLAIN, Tones
 from ..io.video import EXTRACTION_RATE, Sampler, check_rate
 
-# %% ../../nbs/inference/extractor.ipynb #38310db1
+# %% ../../nbs/inference/extractor.ipynb #4df6363d
 def motion_features(clips: Tensor) -> Tensor:
     "`(steps, frames, 3, height, width)` to `(steps, 100)`. The first five are change, right, down, left and up."
     grey, parts = clips.movedim(2, -1) @ clips.new_full((3,), 1 / 3), []
+    if grey.is_mps:  # Apple's GPU can pool only to a size that divides the picture's
+        grey = grey.cpu()
     for size in (72, 18):
         small = functional.adaptive_avg_pool2d(grey, size)
         change = small.diff(dim=1)
         across, down = (-change * slope for slope in torch.gradient(small[:, 1:] + small[:, :-1], dim=(3, 2)))
         maps = torch.stack([part.relu().mean(dim=1) for part in (change.square(), across, down, -across, -down)], dim=1)
         parts += [functional.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 3)]
-    return torch.cat(parts, dim=1) ** 0.25  # energies span many orders of magnitude
+    return torch.cat(parts, dim=1).to(clips.device) ** 0.25  # energies span many orders of magnitude
 
-# %% ../../nbs/inference/extractor.ipynb #8ffec712
+# %% ../../nbs/inference/extractor.ipynb #845372b5
 DEFAULT_BACKBONE = "mobilenetv3_small_100.lamb_in1k"
 
 
@@ -65,10 +68,20 @@ class Extraction:
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     spread: tuple[float, ...] = IMAGENET_DEFAULT_STD
     region: Region | None = None
+    tones: Tones = PLAIN
 
-    def stored(self) -> dict[str, Any]:
-        "With no entry for no region, so that features of format version 1 keep their extractor's identity."
-        return {name: value for name, value in asdict(self).items() if value is not None}
+    @classmethod
+    def read(cls, folder: Path) -> "Extraction":
+        "Those of a saved extractor."
+        with reading(folder, "an extractor"):
+            stored = read_config(folder, "extractor")["settings"]
+            region = stored.get("region") and Region(*stored["region"])
+            return cls(**stored | {"region": region, "tones": Tones.from_config(stored)})
+
+    def description(self) -> str:
+        "With no entry for what is unused, so that an extractor keeps the identity that its stored features carry."
+        entries = asdict(self) | {"tones": self.tones.levels}
+        return json.dumps({name: value for name, value in entries.items() if value is not None}, sort_keys=True)
 
 # %% ../../nbs/inference/extractor.ipynb #c264bd3f
 def _image_model_at(name: str, rate: float, size: int) -> tuple[nn.Module, Extraction]:
@@ -95,7 +108,7 @@ def _image_model(name: str, rate: float, size: int | None) -> tuple[nn.Module, E
                 return _image_model_at(name, rate, 224 if card.fixed_input_size else 160)
         return _image_model_at(name, rate, size or card.input_size[-1])
 
-# %% ../../nbs/inference/extractor.ipynb #3ae39ab9
+# %% ../../nbs/inference/extractor.ipynb #9eae7bde
 def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extraction]:
     config = read_config(run, "recognizer")
     with reading(run, "a run"):
@@ -106,7 +119,7 @@ def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extrac
         region = config["view"].get("region") and Region(*config["view"]["region"])
         settings = Extraction("dmtnet", config["model"], rate, size, *taps, network.mean, network.std, region)
     Run(run).load_weights(network)
-    return network, settings
+    return network, replace(settings, tones=Tones.from_config(config))
 
 
 def _video_model(name: str, rate: float) -> tuple[nn.Module, Extraction]:
@@ -120,16 +133,16 @@ def _rebuilt(settings: Extraction) -> nn.Module:
         return rebuild(settings.arguments)
     return (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
 
-# %% ../../nbs/inference/extractor.ipynb #f3cca128
+# %% ../../nbs/inference/extractor.ipynb #d13e857a
 class FrozenNetwork:
     "Runs a `network` over a video, a few steps at a time."
 
     def __init__(self, network: nn.Module, settings: Extraction, seen: dict[str, str] | None = None):
         self.seen = seen or {}  # The fingerprints of the clips that it was trained on, by name
         self.network, self.settings, self.device = network, settings, best_device()
-        description = json.dumps(settings.stored(), sort_keys=True) + digest(network.state_dict())
+        description = settings.description() + digest(network.state_dict())
         self.identity = hashlib.sha256(description.encode()).hexdigest()[:16]
-        self.region = settings.region
+        self.region, self.tones = settings.region, settings.tones
         self.fast: Any = (network.eval() if settings.source == "video" else fold_norms(network)).to(self.device)
         if settings.source in ("image", "dmtnet"):
             self.fast = fuse(self.fast.to(memory_format=torch.channels_last), self.device)
@@ -158,7 +171,7 @@ class FrozenNetwork:
 
     def sampler(self, video: str | Path) -> Lookout:
         size = self.settings.size
-        return Lookout(video, self.settings.rate * self.settings.per_step, (size, size), self.region)
+        return Lookout(video, self.settings.rate * self.settings.per_step, (size, size), self.region, self.tones)
 
     def stream(self, sampler: Sampler) -> Iterator[np.ndarray]:
         "A video's features, a few steps at a time."
@@ -171,7 +184,7 @@ class FrozenNetwork:
         values = np.concatenate(list(self.stream(sampler)))
         return Features(values, Clock(self.settings.rate), sampler.duration, **sampler.findings())
 
-# %% ../../nbs/inference/extractor.ipynb #b7b97aa3
+# %% ../../nbs/inference/extractor.ipynb #683113eb
 class Extractor(FrozenNetwork):
     "Call it on a video file to get `Features`."
 
@@ -205,11 +218,17 @@ class Extractor(FrozenNetwork):
         return cls(network, replace(settings, region=region or settings.region), seen)
 
     @classmethod
-    def of(cls, backbone: Any, rate: float | None, region: Region | None, full: bool) -> "Extractor":
-        "As `create`, for a `backbone` that may be an extractor already. With `full`, any region of its own is dropped."
+    def of(
+        cls, backbone: Any, rate: float | None, region: Region | None, full: bool, tones: Tones = PLAIN
+    ) -> "Extractor":
+        """As `create`, for a `backbone` that may be an extractor already.
+
+        With `full`, any region of its own is dropped. Tones of its own are always kept.
+        """
         made = backbone if isinstance(backbone, cls) else cls.create(backbone, rate, region=region)
-        wanted = None if full else region or made.region
-        return made if wanted == made.region else cls(made.network, replace(made.settings, region=wanted), made.seen)
+        region = None if full else region or made.region
+        wanted = replace(made.settings, region=region, tones=tones if made.tones == PLAIN else made.tones)
+        return made if wanted == made.settings else cls(made.network, wanted, made.seen)
 
     def save(self, folder: Path) -> None:
         "Your own module's weights are not saved, since only your code can build it again."
@@ -217,17 +236,37 @@ class Extractor(FrozenNetwork):
             save_tensors(folder / "model.safetensors", self.network.state_dict())
         write_config(
             folder,
-            {"kind": "extractor", "identity": self.identity, "settings": self.settings.stored(), "seen": self.seen},
+            {"kind": "extractor", "identity": self.identity, "settings": asdict(self.settings), "seen": self.seen},
         )
 
     @classmethod
     @on_device
-    def load(cls, folder: Path, *, device: Device = None) -> "Extractor":
+    def load(cls, folder: Path, network: Any = None, *, device: Device = None) -> "Extractor":
+        "If it was made from your own module, `network` is that module, or an extractor of it."
+        settings = Extraction.read(folder)
+        if network is not None:
+            return cls._around(network.network if isinstance(network, cls) else network, settings, folder)
+        if settings.source == "module":
+            raise InputError(
+                f"{folder} was your own module. Give features, or pass it as `extractor=` to `Detector.load`, "
+                "or as `backbone=` to train."
+            )
         with reading(folder, "an extractor"):
-            settings = Extraction(**read_config(folder, "extractor")["settings"])
-            if settings.source == "module":
-                raise InputError(f"{folder} was your own module. Give features, or pass it to `Detector.load`.")
-            settings = replace(settings, region=settings.region and Region(*settings.region))
             network = _rebuilt(settings)
         Run(folder).load_weights(network)
         return cls(network, settings, Run(folder).seen())
+
+    @classmethod
+    def _around(cls, network: Any, settings: Extraction, folder: Path) -> "Extractor":
+        "The extractor of `folder`, if `network` is the one that it was made from."
+        if not isinstance(network, nn.Module):
+            raise InputError(f"The extractor must be the torch module of {folder}, and not a {type(network).__name__}.")
+        if settings.source == "module":
+            settings = replace(settings, arguments={"layers": repr(network)})
+        made = cls(network, settings, Run(folder).seen())
+        if made.identity != read_config(folder, "extractor")["identity"]:
+            raise InputError(
+                f"This module is not the extractor of {folder}: its layers or its weights differ. Pass the one that "
+                "the run was trained with."
+            )
+        return made

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode_pictures', 'LearnedExtractor']
 
-# %% ../../nbs/inference/learned.ipynb #b2719cf0
+# %% ../../nbs/inference/learned.ipynb #251612d7
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..encoder import Encoder, encode_chunks
 from ..features import Clock, Features
 from .steps import StepReader
 from ..io.region import Region
+from ..io.tones import Tones
 
 # %% ../../nbs/inference/learned.ipynb #302c988b
 def encode_pictures(encoder: Encoder, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -30,7 +31,7 @@ def encode_pictures(encoder: Encoder, chunks: Iterable[np.ndarray]) -> Iterator[
                 return
         yield features.float().cpu().numpy()
 
-# %% ../../nbs/inference/learned.ipynb #0b597c16
+# %% ../../nbs/inference/learned.ipynb #7146611a
 @dataclass
 class LearnedExtractor:
     "Call it on a video file to get `Features`."
@@ -41,6 +42,10 @@ class LearnedExtractor:
     @property
     def region(self) -> Region | None:
         return self.reader.region
+
+    @property
+    def tones(self) -> Tones:
+        return self.reader.tones
 
     def __call__(self, video: str | Path) -> Features:
         sampler = self.reader.sampler(video)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #4b20ae80
+# %% ../../nbs/inference/recognizer.ipynb #31d5ab4d
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +30,7 @@ from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips
 from ..io.labels.table import LabelOptions
 from ..io.names import spelled_as
+from ..io.tones import PLAIN, Tones
 from ..metrics.clips import accuracies
 
 # %% ../../nbs/inference/recognizer.ipynb #ac076ff9
@@ -59,7 +60,7 @@ def best_first(scores: pd.DataFrame, top: int | None = None) -> pd.DataFrame:
     rows = [(video, *item) for video, row in scores.iterrows() for item in row.nlargest(top or len(row)).items()]
     return pd.DataFrame(rows, columns=["video", "label", "score"])
 
-# %% ../../nbs/inference/recognizer.ipynb #e34eaa45
+# %% ../../nbs/inference/recognizer.ipynb #a3e93c3c
 @dataclass
 class Recognizer:
     "`Recognizer.load(run).classify(video)` gives a table of `video, label, score`."
@@ -68,6 +69,7 @@ class Recognizer:
     classes: list[str]
     view: View
     views: str = "1x1"
+    tones: Tones = PLAIN
 
     @cached_property
     def fast(self) -> nn.Module:
@@ -79,13 +81,17 @@ class Recognizer:
         config = Run(run).open("recognizer")
         with reading(run, "a run (its config.json is damaged)"):
             model = rebuild(config["model"])
-            rest = (config["classes"], View(**config["view"]), config["views"])
+            rest = (config["classes"], View(**config["view"]), config["views"], Tones.from_config(config))
         Run(run).load_weights(model)
         return cls(model.to(best_device()), *rest)
 
+    def clip(self, source: Any) -> Clip:
+        "A path, an array of frames or a `Clip`, as this model sees it."
+        return (source if isinstance(source, Clip) else Clip(source)).toned(self.tones)
+
     def score(self, path: Any, views: str | None = None) -> pd.Series:
         "The probability of each class for one clip."
-        shown = fixed_views(path if isinstance(path, Clip) else Clip(path), self.view, views or self.views)
+        shown = fixed_views(self.clip(path), self.view, views or self.views)
         return pd.Series(probabilities(self.fast, shown).tolist(), self.classes)
 
     def scores(self, videos: Any, views: str | None = None) -> pd.DataFrame:
@@ -119,7 +125,7 @@ def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[s
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #660c0abe
+# %% ../../nbs/inference/recognizer.ipynb #4a854f3d
 @on_device
 def classify_files(
     run: str | Path,
@@ -145,7 +151,7 @@ def classify_files(
     claim([Path(out)], overwrite, [*as_paths(labels or segments or []), *run_files(run)])
     if segments:
         labelled = segment_clips(videos, segments, options).set_index("video")
-    paths = named_clips(videos) if labelled is None else labelled["path"].to_dict()
+    paths = named_clips(videos) if labelled is None else labelled["path"].map(recognizer.clip).to_dict()
     if labels:
         root = root or commonpath([path.absolute().parent for path in paths.values()])
         labelled = _labels_of(paths, read_clips(labels, root, options))

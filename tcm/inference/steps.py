@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/inference/steps.ipynb #eead89f2
+# %% ../../nbs/inference/steps.ipynb #b74a408b
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
@@ -21,6 +21,7 @@ from av.video.reformatter import VideoReformatter
 from ..encoder import step_pictures
 from ..io.footage import Lookout
 from ..io.region import Region
+from ..io.tones import PLAIN, Tones
 from ..io.video import Sampler
 
 # %% ../../nbs/inference/steps.ipynb #1557f874
@@ -51,7 +52,7 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
     return per_step, [first + gap * n for n in range(n_frames)]
 
-# %% ../../nbs/inference/steps.ipynb #8dacc85e
+# %% ../../nbs/inference/steps.ipynb #d3412789
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
@@ -60,19 +61,21 @@ class StepReader:
     per_step: int  # Samples in a step; an odd number, so that one lies at its centre
     size: tuple[int, int]  # Height and width
     region: Region | None = None
+    tones: Tones = field(default=PLAIN, repr=False)  # Not in the repr, whose checksum a stored run must match to resume
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "StepReader":
         region = config["region"] and Region(*config["region"])
-        return cls(config["rate"], config["per_step"], tuple(config["size"]), region)
+        return cls(config["rate"], config["per_step"], tuple(config["size"]), region, Tones.from_config(config))
 
     def sampler(self, video: str | Path) -> Lookout:
-        return Lookout(video, self.rate * self.per_step, self.size, self.region)
+        return Lookout(video, self.rate * self.per_step, self.size, self.region, self.tones)
 
     def read(self, sampler: Sampler) -> Iterator[np.ndarray]:
         "`(steps, height, width, 5)` bytes, some steps at a time."
         scaler = VideoReformatter()
-        convert = lru_cache(3)(lambda frame: frame.pixels(self.size, scaler, self.region))  # steps may share frames
+        # Steps may share frames.
+        convert = lru_cache(3)(lambda frame: frame.pixels(self.size, scaler, self.region, self.tones))
         clips = step_clips(sampler.frames(), self.per_step, [self.per_step // 2 + tap for tap in (-1, 0, 1)])
         while shown := [[convert(frame) for frame in clip] for clip in islice(clips, 128)]:
             yield step_pictures(np.array(shown))

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import InputError, listing, reading
 from ..core.files import is_stored
 
-# %% ../../nbs/inference/video_models.ipynb #e659931f
+# %% ../../nbs/inference/video_models.ipynb #dbfb5774
 # The kinds that we know, and the parts of each that features do not need.
 _UNUSED = {"xclip": ["text_model", "prompts_generator"], "vjepa2": ["predictor"], "videomae": [], "timesformer": []}
 
@@ -44,23 +44,42 @@ def _transformers() -> Any:
 
 def _statistics(name: str) -> tuple[list[float], list[float]]:
     "The mean and the standard deviation that the model's pictures had."
-    for file in ("video_preprocessor_config.json", "preprocessor_config.json"):
+    for file in ("processor_config.json", "video_preprocessor_config.json", "preprocessor_config.json"):
         if path := _transformers().utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False):
             stated = json.loads(Path(path).read_bytes())
-            return stated["image_mean"], stated["image_std"]
-    raise InputError(f"{name} has no preprocessor_config.json, which says how to scale its pictures.")
+            stated = stated.get("video_processor") or stated.get("image_processor") or stated
+            if "image_mean" in stated:
+                return stated["image_mean"], stated["image_std"]
+    raise InputError(
+        f"{name} has no processor_config.json or preprocessor_config.json that says how to scale its pictures."
+    )
 
-# %% ../../nbs/inference/video_models.ipynb #b51f7468
+# %% ../../nbs/inference/video_models.ipynb #e326b903
+def _model_class(classifier: bool) -> Any:
+    return _transformers().AutoModelForVideoClassification if classifier else _transformers().AutoModel
+
+
 class VideoModel(nn.Module):
     "Built from its `arguments` alone, so that a run can hold it."
 
-    def __init__(self, config: dict[str, Any], mean: Sequence[float], std: Sequence[float], model: Any = None):
+    def __init__(
+        self,
+        config: dict[str, Any],
+        mean: Sequence[float],
+        std: Sequence[float],
+        model: Any = None,
+        classifier: bool = False,
+    ):
         super().__init__()
-        self.arguments, self.kind = {"config": config, "mean": mean, "std": std}, config["model_type"]
+        self.arguments: dict[str, Any] = {"config": config, "mean": mean, "std": std}
+        self.kind = config["model_type"]
         unused, library, vision = _UNUSED[self.kind], _transformers(), config.get("vision_config", config)
-        self.model = model or library.AutoModel.from_config(library.AutoConfig.for_model(**config))
+        self.model = model or _model_class(classifier).from_config(library.AutoConfig.for_model(**config))
         for name in unused:
-            delattr(self.model, name)
+            delattr(self.model.base_model, name)
+        if classifier:
+            self.arguments["classifier"] = True
+            self.model.classifier = nn.Identity()
         self.mean, self.std, self.size = tuple(mean), tuple(std), vision.get("crop_size") or vision["image_size"]
         self.n_frames = vision.get("num_frames") or min(16, vision["frames_per_clip"])
 
@@ -71,14 +90,18 @@ class VideoModel(nn.Module):
             config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
             if config.model_type not in _UNUSED:
                 raise InputError(f"{name} is a {config.model_type} model. The video models are {listing(_UNUSED)}.")
-            model = library.AutoModel.from_pretrained(
+            tuned = any(kind.endswith("ForVideoClassification") for kind in config.architectures or [])
+            classifier = tuned or config.model_type == "timesformer"
+            model = _model_class(classifier).from_pretrained(
                 name, trust_remote_code=False, use_safetensors=True, dtype="float32"
             )
             stated = json.loads(model.config.to_json_string(use_diff=False))
-            return cls(stated | {"_name_or_path": ""}, *_statistics(name), model).eval()
+            return cls(stated | {"_name_or_path": ""}, *_statistics(name), model, classifier).eval()
 
     def features(self, clips: Tensor) -> Tensor:
         "`(batch, frames, 3, size, size)` to `(batch, channels)`."
+        if "classifier" in self.arguments:
+            return self.model(clips).logits
         if self.kind == "xclip":
             return self.model.get_video_features(clips).pooler_output
         tokens = self.model.get_vision_features(clips) if self.kind == "vjepa2" else self.model(clips).last_hidden_state

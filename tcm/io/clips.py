@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'clip_names', 'read_list', 'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #aac28484
+# %% ../../nbs/io/clips.ipynb #da4ef506
 import copy
 import hashlib
 import re
@@ -31,7 +31,18 @@ from .names import name_key, video_name
 from .region import Region
 from .sheets import Sheet, names, read_sheets, read_text
 from .splits import SPLITS
-from .video import FOLDER_RATE, IMAGE_SUFFIXES, VIDEO_SUFFIXES, Size, fitted, frames_at, read_frames, survey
+from .tones import PLAIN, Tones
+from tcm.io.video import (
+    FOLDER_RATE,
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    Size,
+    check_tones,
+    fitted,
+    frames_at,
+    read_frames,
+    survey,
+)
 
 # %% ../../nbs/io/clips.ipynb #feb789b8
 def as_frames(given: Any) -> np.ndarray:
@@ -46,24 +57,34 @@ def clip_fingerprint(source: Any) -> str:
     "What copies share."
     return checksum(source) if isinstance(source, Path) else hashlib.sha256(as_frames(source).tobytes()).hexdigest()
 
-# %% ../../nbs/io/clips.ipynb #a49db968
+# %% ../../nbs/io/clips.ipynb #35edeceb
 class Clip:
     "A video that has been read to its end once, and so is known to be sound. Or an array of frames."
 
-    kept_as: tuple[Size, Region | None]
+    kept_as: tuple[Size, Region | None, Tones]
+    depth: str | None = None
+    tones = PLAIN
 
     def __init__(self, source: Any):
         self.source, self.kept = source if isinstance(source, Path) else as_frames(source), np.empty(0)
         if isinstance(self.source, Path):
             extent = survey(self.source)
             self.total, self.start, self.duration = extent.count, extent.start, extent.end - extent.start
-            self.size = next(read_frames(self.source)).size()
+            first = next(read_frames(self.source))
+            self.size, self.depth = first.size(), first.depth()
         else:
             self.total, self.start, self.duration = len(self.source), 0.0, len(self.source) / FOLDER_RATE
             self.size = (self.source.shape[2], self.source.shape[1])
 
     def __str__(self) -> str:
         return str(self.source) if isinstance(self.source, Path) else f"a clip of {self.size[0]} x {self.size[1]}"
+
+    def toned(self, tones: Tones) -> "Clip":
+        "This clip as a model with these `tones` sees it."
+        check_tones(self, self.depth, tones)
+        clip = copy.copy(self)
+        clip.tones = tones
+        return clip
 
     def between(self, start: float, end: float) -> "Clip":
         "A stretch of this clip, in its video's seconds."
@@ -77,7 +98,7 @@ class Clip:
 
     def at(self, times: np.ndarray, size: Size, region: Region | None) -> np.ndarray:
         if isinstance(self.source, Path):
-            return frames_at(self.source, times, size, region)
+            return frames_at(self.source, times, size, region, self.tones)
         frames = self.source[(times * FOLDER_RATE).astype(int)]
         box = np.multiply(region.box(*self.size, self) if region else (0, 0, 1, 1), self.size * 2)
         shape = fitted(size, box[3] - box[1], box[2] - box[0])[::-1]
@@ -86,7 +107,7 @@ class Clip:
     def pictures(self, frames: np.ndarray, size: Size, region: Region | None = None) -> np.ndarray:
         "`(frames, height, width, 3)` bytes, for these frame numbers."
         fractions = (frames + 0.5) / self.total
-        if len(self.kept) and self.kept_as == (size, region):
+        if len(self.kept) and self.kept_as == (size, region, self.tones):
             return self.kept[(fractions * len(self.kept)).astype(int)]
         return self.at(self.start + fractions * self.duration, size, region)
 
@@ -96,7 +117,7 @@ def keep_frames(clips: Sequence[Clip], most: int, size: Size, region: Region | N
     counts = [min(most, clip.total) for clip in clips]
     times = [clip.start + (np.arange(count) + 0.5) / count * clip.duration for clip, count in zip(clips, counts)]
     for clip, kept in zip(clips, np.split(clips[0].at(np.concatenate(times), size, region), np.cumsum(counts))):
-        clip.kept, clip.kept_as = kept, (size, region)
+        clip.kept, clip.kept_as = kept, (size, region, clip.tones)
 
 # %% ../../nbs/io/clips.ipynb #b2c3da60
 def find_clips(path: Path) -> list[Path]:

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['LONGEST_LOSS', 'blank_colour', 'Lookout']
 
-# %% ../../nbs/io/footage.ipynb #d7356e44
+# %% ../../nbs/io/footage.ipynb #b8b8be5f
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from .region import Region
-from .video import Frame, Sampler, Size
+from .tones import Tones, find_levels
+from .video import Frame, Sampler
 
 # %% ../../nbs/io/footage.ipynb #b4a23b15
 LONGEST_LOSS = 10  # Seconds. A longer stretch with nothing to see was not watched
@@ -86,12 +86,12 @@ def _joined(stretches: list[list[float]]) -> list[list[float]]:
             joined.append([start, end])
     return joined
 
-# %% ../../nbs/io/footage.ipynb #e911d2fc
+# %% ../../nbs/io/footage.ipynb #31b61431
+@dataclass
 class Lookout(Sampler):
     "A `Sampler` that finds the missing and the still stretches of what it has read."
 
-    def __init__(self, path: str | Path, rate: float, size: Size, region: Region | None = None):
-        super().__init__(path, rate, size, region)
+    def __post_init__(self) -> None:
         self._scaler = VideoReformatter()
         self._waiting: list[Frame] = []
         self._blank = _Unchanged(tolerance=2 * _NOISE)
@@ -106,12 +106,13 @@ class Lookout(Sampler):
                 self._cells = tuple(np.clip(np.array(frame.size()[::-1]) // 4, 4, (72, 128)).tolist())
             self._lengths[round(frame.end - frame.start, 3)] += 1
             self._waiting.append(frame)
-            if len(self._waiting) == 16 or frame.end > self._waiting[0].start + 2:
+            if len(self._waiting) == 32 or frame.end > self._waiting[0].start + 2:
                 self._look()
             yield frame
 
     def _thumbnail(self, frame: Frame) -> np.ndarray:
-        return frame.pixels(self._cells, self._scaler).astype(np.int16)
+        levels = self.tones.levels or find_levels([frame.deep_grey()])  # its top 8 bits alone might look blank
+        return frame.pixels(self._cells, self._scaler, tones=Tones(levels, map_hdr=False)).astype(np.int16)
 
     def _look(self) -> None:
         "Judge the frames that are waiting."

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
            'read_frames', 'Extent', 'survey', 'measure', 'frames_at', 'was_misread', 'Header', 'has_sound',
-           'read_header', 'check_rate', 'Sampler', 'write_video']
+           'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
 
-# %% ../../nbs/io/video.ipynb #4f940d04
+# %% ../../nbs/io/video.ipynb #de0bec02
 import heapq
 import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -32,6 +32,7 @@ from PIL import Image, ImageOps
 from ..core.errors import InputError, check_limit, log, reading
 from ..core.files import atomic
 from .region import Region
+from .tones import HDR_TRANSFERS, PLAIN, Tones, deep_grey, find_levels, map_hdr, scale_grey
 
 # %% ../../nbs/io/video.ipynb #c6be8eb8
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".ts", ".mts", ".m2ts")
@@ -54,21 +55,22 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     down, across = (b, c) if swap else (d, a)
     return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
 
-# %% ../../nbs/io/video.ipynb #e821b8ec
+# %% ../../nbs/io/video.ipynb #0800f3b3
 _SCALER_SPACES = (0, 1, 2, 4, 5, 6, 7, 9)  # As numbered in ITU-T H.273
 _UNSPECIFIED, _YCGCO, _BT2020, _FULL_RANGE = 2, 8, 9, 2
 
 
 def _rgb(frame: Any, height: int, width: int, scaler: VideoReformatter) -> np.ndarray:
+    tags = frame.colorspace, frame.color_trc, frame.color_primaries
     space = frame.colorspace
-    frame.color_trc = frame.color_primaries = _UNSPECIFIED  # never converted, yet the scaler may refuse odd ones
+    frame.color_trc = frame.color_primaries = _UNSPECIFIED  # not converted here, yet the scaler may refuse odd ones
     frame.colorspace = space if space in _SCALER_SPACES else _BT2020
     try:
         if space != _YCGCO:
             return scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
         planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA").to_ndarray().astype(float)
     finally:
-        frame.colorspace = space  # a held frame is converted again
+        frame.colorspace, frame.color_trc, frame.color_primaries = tags  # a held frame is converted again
     black, white = (0, 255) if frame.color_range == _FULL_RANGE else (16, 235)
     luma, green, orange = planes[0] - black, planes[1] - 128, planes[2] - 128
     colours = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
@@ -79,8 +81,8 @@ def _read_picture(path: Path) -> av.VideoFrame:
     with Image.open(path) as stored:
         check_limit(path, "pixels in a frame", stored.width * stored.height)
         image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # 16-bit grey
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):
+        return av.VideoFrame.from_ndarray(np.asarray(image).astype(np.uint16), "gray16le")
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
 
 # %% ../../nbs/io/video.ipynb #ad6e9646
@@ -111,7 +113,7 @@ def fitted(size: Size, height: float, width: float) -> tuple[int, int]:
         return round(height * size / min(height, width)), round(width * size / min(height, width))
     return size
 
-# %% ../../nbs/io/video.ipynb #c0a08343
+# %% ../../nbs/io/video.ipynb #881e15d3
 @dataclass(frozen=True)
 class Frame:
     "A picture that is on the screen from `start` until `end`, and is converted only if it is wanted."
@@ -132,15 +134,33 @@ class Frame:
             height, width = self._upright(self.decoded or _read_picture(self.path))
         return round(width), round(height)
 
-    def pixels(self, size: Size, scaler: VideoReformatter, region: Region | None = None) -> np.ndarray:
+    def deep_grey(self) -> np.ndarray | None:
+        "The stored values, if they are grey of more than 8 bits."
+        with reading(self.path, "a picture"):
+            return deep_grey(self.decoded or _read_picture(self.path))
+
+    def depth(self) -> str | None:
+        "`grey` or `HDR`, if the picture holds more than ordinary bytes."
+        if self.deep_grey() is not None:
+            return "grey"
+        return "HDR" if self.decoded and self.decoded.color_trc in HDR_TRANSFERS else None
+
+    def pixels(
+        self, size: Size, scaler: VideoReformatter, region: Region | None = None, tones: Tones = PLAIN
+    ) -> np.ndarray:
         "Upright RGB as `(height, width, 3)` bytes."
         with reading(self.path, "a video" if self.decoded else "a picture"):
             frame = self.decoded or _read_picture(self.path)
             (swap, down, across), (height, width) = _orientation(frame), self._upright(frame)
+            transfer, primaries = frame.color_trc, frame.color_primaries
             if region:
                 frame = _cropped(frame, region.box(width, height, self.path), swap, down, across)
+            if (tones.levels or not self.decoded) and (grey := deep_grey(frame)) is not None:
+                frame = av.VideoFrame.from_ndarray(scale_grey(grey, tones.levels))
             height, width = fitted(size, *((region.height, region.width) if region else (height, width)))
             picture = _rgb(frame, width, height, scaler).swapaxes(0, 1) if swap else _rgb(frame, height, width, scaler)
+            if tones.map_hdr and transfer in HDR_TRANSFERS:
+                picture = map_hdr(picture, transfer, primaries)
         return picture[::down, ::across]
 
 # %% ../../nbs/io/video.ipynb #1a1a68e4
@@ -329,15 +349,12 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #505b2f54
+# %% ../../nbs/io/video.ipynb #1fd2b7c1
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
-def frames_at(
-    path: str | Path, times: Sequence[float] | np.ndarray, size: Size, region: Region | None = None
-) -> np.ndarray:
-    "`(times, height, width, 3)` bytes, for times in any order."
-    pictures, scaler = {}, VideoReformatter()
+def _on_screen(path: str | Path, times: Iterable[float]) -> Iterator[tuple[float, Frame]]:
+    "Each of the `times`, in order and once, with its frame."
     frames: Iterator[Frame] = iter(())
     frame = None
     for time in sorted(set(times)):
@@ -346,7 +363,20 @@ def frames_at(
             frame = next(frames)
         while frame.end <= time + _TICK and (following := next(frames, None)):
             frame = following
-        pictures[time] = frame.pixels(size, scaler, region)
+        yield time, frame
+
+
+def frames_at(
+    path: str | Path,
+    times: Sequence[float] | np.ndarray,
+    size: Size,
+    region: Region | None = None,
+    tones: Tones = PLAIN,
+) -> np.ndarray:
+    "`(times, height, width, 3)` bytes, for times in any order."
+    pictures, scaler = {}, VideoReformatter()
+    for time, frame in _on_screen(path, times):
+        pictures[time] = frame.pixels(size, scaler, region, tones)
         size = pictures[time].shape[:2]  # a stream may change its size half way
     return np.stack([pictures[time] for time in times])
 
@@ -382,22 +412,60 @@ def read_header(path: Path) -> Header:
     rate = stated if abs(stated * period - 1) < 0.05 or 1 / period < stated <= 240 else 1 / max(float(period), 1e-3)
     return Header(*first.size(), rate, seconds or survey(path, warn=False).end)
 
-# %% ../../nbs/io/video.ipynb #475da90e
+# %% ../../nbs/io/video.ipynb #422aa878
+def _grey_samples(paths: Iterable[Path]) -> Iterator[np.ndarray | None]:
+    deep = []
+    for path in paths:
+        with suppress(InputError):
+            if next(read_frames(path)).depth() == "grey":
+                deep.append(path)
+    chosen = deep[:: 1 + len(deep) // 50]
+    for path in chosen:
+        with suppress(InputError):
+            seconds = survey(path).end if path.is_dir() else read_header(path).seconds
+            count = 200 // len(chosen)
+            for _, frame in _on_screen(path, (np.arange(count) + 0.5) / count * seconds):
+                yield frame.deep_grey()
+
+
+def choose_tones(paths: Iterable[Path]) -> Tones:
+    "The tones for a model that learns from these videos."
+    if levels := find_levels(_grey_samples(paths)):
+        log.info(f"Grey levels: {levels[0]} is black and {levels[1]} is white, on a scale of 16 bits.")
+    return Tones(levels)
+
+
+def check_tones(path: object, depth: str | None, tones: Tones) -> None:
+    "Name a video of this `depth` if it holds more than these `tones` can show."
+    fix = "Train or extract again, into a new folder."
+    if depth == "grey" and not tones.levels:
+        _warn_once(f"{path} is deep grey, but no range is stored for that, so only its top 8 bits count. {fix}")
+    if depth == "HDR" and not tones.map_hdr:
+        _warn_once(f"{path} is HDR, which a run or extractor as old as this one sees duller than it is. {fix}")
+
+# %% ../../nbs/io/video.ipynb #b39d07a5
 def check_rate(rate: float | None) -> None:
     "Of the steps that a user asks of a video."
     if rate is not None and not 0 < rate <= 1000:
         raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
 
 
+@dataclass
 class Sampler:
     "Iterates over the frames at `(i + 0.5) / rate` seconds. `duration` grows as the video is read."
 
-    def __init__(self, path: str | Path, rate: float, size: Size, region: Region | None = None):
-        self.path, self.rate, self.size, self.region, self.duration = path, rate, size, region, 0.0
+    path: str | Path
+    rate: float
+    size: Size
+    region: Region | None = None
+    tones: Tones = PLAIN
+    duration: float = 0.0
 
     def decoded(self) -> Iterator[Frame]:
         "Every frame, whether or not it is a sample."
         for frame in read_frames(self.path):
+            if not self.duration:
+                check_tones(self.path, frame.depth(), self.tones)
             self.duration = frame.end
             yield frame
 
@@ -416,7 +484,7 @@ class Sampler:
     def __iter__(self) -> Iterator[np.ndarray]:
         size, scaler = self.size, VideoReformatter()
         for frame in self.frames():
-            yield (picture := frame.pixels(size, scaler, self.region))
+            yield (picture := frame.pixels(size, scaler, self.region, self.tones))
             size = picture.shape[:2]  # a stream may change its size half way
 
 # %% ../../nbs/io/video.ipynb #84030b85

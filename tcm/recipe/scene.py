@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Statistics', 'draw_moments', 'read_moments', 'moving_region', 'input_statistics']
 
-# %% ../../nbs/recipe/scene.ipynb #dfb6f9b1
+# %% ../../nbs/recipe/scene.ipynb #d610398f
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from torch.nn import functional
 
 from ..io.labels.watched import Watched, seconds_in
 from ..io.region import Region
+from ..io.tones import Tones
 from ..io.video import Size, frames_at
 
-# %% ../../nbs/recipe/scene.ipynb #3aab9a60
+# %% ../../nbs/recipe/scene.ipynb #5125b994
 def _anywhere(spans: np.ndarray, fraction: float) -> float:
     lengths = spans[:, 1] - spans[:, 0]
     return np.interp(
@@ -42,12 +43,17 @@ def draw_moments(segments: pd.DataFrame, watched: Watched) -> pd.DataFrame:
 
 
 def read_moments(
-    paths: Mapping[str, Path], moments: pd.DataFrame, offsets: Sequence[float], size: Size, region: Region | None
+    paths: Mapping[str, Path],
+    moments: pd.DataFrame,
+    offsets: Sequence[float],
+    size: Size,
+    region: Region | None,
+    tones: Tones,
 ) -> np.ndarray:
     "`(moments, offsets, height, width, 3)` bytes, with the `offsets` in seconds."
     parts = []
     for video, rows in moments.groupby("video"):
-        frames = frames_at(paths[video], (rows[["time"]].to_numpy() + offsets).ravel().clip(0), size, region)
+        frames = frames_at(paths[video], (rows[["time"]].to_numpy() + offsets).ravel().clip(0), size, region, tones)
         parts.append(frames.reshape(len(rows), len(offsets), *frames.shape[1:]))
     return np.concatenate(parts)
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['keep_in_memory', 'ClipBatches', 'CentreBatches', 'probe', 'fit_head']
 
-# %% ../../nbs/train/clip_batches.ipynb #95a63c71
+# %% ../../nbs/train/clip_batches.ipynb #52ca37d9
 import math
 import os
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -88,9 +89,9 @@ class CentreBatches(Batches):
             self.kept |= {} if self.workers else {index: frames}
         return normalise(frames, *self.statistics), torch.tensor(self.targets[own])
 
-# %% ../../nbs/train/clip_batches.ipynb #a4e7f623
-def probe(features: np.ndarray, targets: np.ndarray, head: torch.nn.Module) -> np.ndarray:
-    "Set the linear `head` from a regression, and return each class's recall under three-fold cross-validation."
+# %% ../../nbs/train/clip_batches.ipynb #489be0d1
+def probe(features: np.ndarray, targets: np.ndarray, videos: np.ndarray, head: torch.nn.Module) -> np.ndarray:
+    "Set the linear `head` from a regression, and return each class's recall in three folds of the clips' `videos`."
     mean, deviation = features.mean(axis=0), (features - features.mean(axis=0)).std() + 1e-8
     scaled, counts, regression = (
         (features - mean) / deviation,
@@ -100,19 +101,25 @@ def probe(features: np.ndarray, targets: np.ndarray, head: torch.nn.Module) -> n
     weight, bias = regression.fit(scaled, targets).coef_ / deviation, regression.intercept_
     if len(counts) == 2:  # scikit-learn then gives one row, for the difference
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
-    head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias - weight @ mean)})
-    if (counts > 1).sum() < 2:
+    head.load_state_dict({"weight": torch.tensor(weight).float(), "bias": torch.tensor(bias - weight @ mean).float()})
+    by_class = pd.unique(videos[np.argsort(targets, kind="stable")])
+    folds = pd.Index(by_class).get_indexer(videos) % 3
+    if any(len(set(targets[folds != fold])) < 2 for fold in range(3)):  # nothing could be learned without that fold
         return np.zeros(len(counts))
-    folds = PredefinedSplit(np.argsort(np.argsort(targets, kind="stable")) % 3)
-    return np.bincount(targets, cross_val_predict(regression, scaled, targets, cv=folds) == targets) / counts
+    named = cross_val_predict(regression, scaled, targets, cv=PredefinedSplit(folds))
+    return np.bincount(targets, named == targets) / counts
 
-# %% ../../nbs/train/clip_batches.ipynb #2c038ce2
-def fit_head(model: DMTNet, clips: Sequence[Clip], targets: Sequence[int], view: View) -> np.ndarray:
-    "`probe` the model's features of up to 100 clips a class."
+# %% ../../nbs/train/clip_batches.ipynb #9d6b1ac1
+def fit_head(
+    model: DMTNet, clips: Sequence[Clip], targets: Sequence[int], videos: Sequence[str], view: View
+) -> np.ndarray:
+    "`probe` the model's features of up to 100 clips a class, which are taken from their `videos` in turn."
     labels, rows, device = np.array(targets), [], next(model.eval().parameters()).device
-    chosen = np.concatenate([np.flatnonzero(labels == label)[:100] for label in np.unique(labels)])
+    turns = pd.Series(labels).groupby([labels, np.array(videos)]).cumcount()
+    order = np.argsort(turns.to_numpy(), kind="stable")
+    chosen = np.concatenate([order[labels[order] == label][:100] for label in np.unique(labels)])
     with torch.no_grad(), autocast(device):
         for clip in progress([clips[index] for index in chosen], "Probing"):
             frames = fixed_views(clip, view.model_copy(update={"full_crop": False}))
-            rows.append(model.features(normalise(frames.to(device), model.mean, model.std)).double().cpu())
-    return probe(torch.cat(rows).numpy(), labels[chosen], model.head.get_submodule("1"))
+            rows.append(model.features(normalise(frames.to(device), model.mean, model.std)).cpu().double())
+    return probe(torch.cat(rows).numpy(), labels[chosen], np.array(videos)[chosen], model.head.get_submodule("1"))

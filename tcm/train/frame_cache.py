@@ -47,7 +47,7 @@ def _clear(folder: Path, kept: set[str]) -> None:
         if file.stem not in kept:
             file.unlink()
 
-# %% ../../nbs/train/frame_cache.ipynb #d521ea4f
+# %% ../../nbs/train/frame_cache.ipynb #ddcf2d90
 class FrameCache(Mapping[str, Features]):
     "Maps the names of videos to `Features` whose values are pictures, `(steps, height, width, 5)` bytes."
 
@@ -61,7 +61,7 @@ class FrameCache(Mapping[str, Features]):
     ):
         ends = {name: (until or {}).get(name, math.inf) for name in fingerprints}
         keys = {
-            name: hashlib.sha256(f"{fingerprints[name]} {reader} {ends[name]}".encode()).hexdigest()[:24]
+            name: hashlib.sha256(f"{fingerprints[name]} {reader} {reader.tones} {ends[name]}".encode()).hexdigest()[:24]
             for name in ends
         }
         self.folder, self.reader, self.stems = folder, reader, {name: folder / key for name, key in keys.items()}
@@ -79,7 +79,7 @@ class FrameCache(Mapping[str, Features]):
         shape, file = (self.lengths[name], *self.reader.size, 5), self.stems[name].with_suffix(".pictures")
         pictures = np.memmap(file, np.uint8, "r", shape=shape)
         note = self.notes[name]
-        return Features(pictures, self.clocks[name], note["duration"], note.get("missing", ()), note.get("still", ()))
+        return Features(pictures, self.clocks[name], note["duration"], note["missing"], note["still"])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.notes)

@@ -151,7 +151,7 @@ def _loaders(train: Batches, valid: Batches | None) -> DataLoaders:
     both.n_inp = train.n_inputs
     return both
 
-# %% ../../nbs/11_loop.ipynb #bf751964
+# %% ../../nbs/11_loop.ipynb #12e4f732
 class ScheduledLearner(Learner):
     "`fraction_of` gives a parameter's fraction of the learning rate, from its name."
 
@@ -182,6 +182,10 @@ class ScheduledLearner(Learner):
         )
         self.recorder.valid_metrics = valid is not None
         self.add_cbs(cbs)
+
+    def export(self, *arguments: Any, **options: Any) -> None:
+        "Refused: fastai would pickle the whole `Learner`, and a run holds no pickle."
+        raise NotImplementedError("tcm does not pickle a Learner. Use learn.save_run(folder), which writes a run.")
 
     def fit_schedule(self, cbs: Sequence[Callback] = ()) -> None:
         "Train for the epochs of the schedule that are not yet in the history."

@@ -23,13 +23,14 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../../nbs/10_muon.ipynb #34b36328
+# %% ../../nbs/10_muon.ipynb #dd9ebf0a
 def matrix_shape(weight: Tensor) -> tuple[int, int]:
     "Its rows and columns."
+    weight = torch.atleast_1d(weight)
     rows = weight.shape[:2].numel() if weight.ndim == 3 and len(weight) < weight.shape[2] else len(weight)
     return rows, weight.numel() // rows
 
-# %% ../../nbs/10_muon.ipynb #b0fa1e1c
+# %% ../../nbs/10_muon.ipynb #7683ae0c
 class Muon(torch.optim.AdamW):
     "Muon for matrices of at least 16 by 16, and AdamW for the rest."
 
@@ -39,6 +40,7 @@ class Muon(torch.optim.AdamW):
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
+            self.state[weight].setdefault("step", torch.zeros(())).add_(1)  # AdamW's `load_state_dict` needs one
             weight.grad = None
         momenta, (rows, columns) = [self.state[weight]["momentum"] for weight in weights], matrix_shape(weights[0])
         torch._foreach_lerp_(momenta, gradients, 0.1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #69237522
+# %% ../../nbs/train/video_dataset.ipynb #eddd6752
 import hashlib
 import shutil
 import tempfile
@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from ..core.devices import once, shared_attempts
 from ..core.errors import InputError, listing, log
 from ..core.files import is_stored, read_config
 from ..core.problems import Problem, settle
 from ..core.run import Run
-from ..inference.extract import extract, take_over
+from ..inference.extract import extract_all, take_over
 from ..inference.steps import StepReader
 from ..io.dataset import Dataset, Inputs, Matched, is_video, match_and_split, open_dataset
 from ..io.feature_files import FeatureSet, Source, fixed_rate
@@ -33,14 +34,15 @@ from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, cut_to, marked_spans, seconds_in, within
 from ..io.region import Region, place_crop
 from ..io.splits import FIRST_RUN, held_out
-from ..io.video import EXTRACTION_RATE, Header, check_rate, read_header, survey
+from ..io.tones import PLAIN, Tones
+from ..io.video import EXTRACTION_RATE, Header, check_rate, choose_tones, read_header, survey
 from ..metrics.frames import paint
 from ..recipe import pixel_defaults as rules
 from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
 from .earlier import Earlier
 from .frame_cache import FrameCache
 
-# %% ../../nbs/train/video_dataset.ipynb #fce3e56c
+# %% ../../nbs/train/video_dataset.ipynb #dfdc1f4f
 @dataclass
 class Footage:
     "The `train` and `val` videos, and the actions of the training ones."
@@ -49,6 +51,7 @@ class Footage:
     headers: dict[str, Header]
     segments: pd.DataFrame
     marked: dict[str, Spans]
+    tones: Tones = PLAIN
 
     def __post_init__(self) -> None:
         self.watched = within(self.marked, {name: header.seconds for name, header in self.headers.items()})
@@ -72,9 +75,10 @@ class Footage:
             return place_crop(crop, sizes)
         (moments, positive), (width, height) = self.moments, next(iter(sizes.values()))
         offsets, side = [0, max(0.1, 1 / self.frame_rate)], min(96, width, height)
-        return moving_region(read_moments(self.paths, moments, offsets, side, None), positive, (width, height))
+        pairs = read_moments(self.paths, moments, offsets, side, None, self.tones)
+        return moving_region(pairs, positive, (width, height))
 
-# %% ../../nbs/train/video_dataset.ipynb #b7bd149a
+# %% ../../nbs/train/video_dataset.ipynb #adf96bea
 def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> tuple[Any, np.ndarray]:
     "The default extractor, and how well it shows each class."
     from tcm.inference.extractor import Extractor  # timm is slow to import, and a learned encoder does not need it
@@ -83,17 +87,18 @@ def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> 
     longest = max(region[2:4] if region else (footage.width, footage.height))
     size, (moments, positive) = int(np.clip(longest // 16 * 32, 64, 160)), footage.moments
     plain = Extractor.create(rate=rate, size=size, region=region)
-    pictures = read_moments(footage.paths, moments, [0], (size, size), region)[:, 0]
+    pictures = read_moments(footage.paths, moments, [0], (size, size), region, footage.tones)[:, 0]
     mean, std = input_statistics(pictures, plain.settings.mean, plain.settings.spread)
     per_step = min(3, rules.samples_per_step(rate, footage.frame_rate))  # or its motion features would see one frame
     taps = [per_step // 2 + tap for tap in (-1, 0, 1)]
-    extractor = Extractor(plain.network, replace(plain.settings, mean=mean, spread=std, per_step=per_step, taps=taps))
+    fitted = replace(plain.settings, mean=mean, spread=std, per_step=per_step, taps=taps, tones=footage.tones)
+    extractor = Extractor(plain.network, fitted)
     features = np.concatenate([extractor.appearance(pictures[n : n + 16]) for n in range(0, len(pictures), 16)])
     return extractor, once(lambda: rules.appearance_skill(features, positive, moments))
 
-# %% ../../nbs/train/video_dataset.ipynb #89f2caf9
+# %% ../../nbs/train/video_dataset.ipynb #38a10b87
 def _extracted(paths: Mapping[str, Path], out: Path, extractor: Any) -> dict[str, Source]:
-    if failures := extract(list(paths.values()), out, extractor):
+    if failures := extract_all(list(paths.values()), out, extractor):
         raise InputError(
             "\n".join([*failures, "Replace or remove these, and run again. The other videos' features are kept."])
         )
@@ -109,7 +114,7 @@ def _reader(footage: Footage, region: Region | None, rate: float | None, given: 
             f"At frame_size={side} these videos would overfill the cache. Use {fitting}, or a lower --rate."
         )
     size = rules.picture_shape(fitting, width, height)
-    return StepReader(rate, rules.samples_per_step(rate, footage.frame_rate), size, region)
+    return StepReader(rate, rules.samples_per_step(rate, footage.frame_rate), size, region, footage.tones)
 
 
 def _cached(matched: Matched, footage: Footage, reader: StepReader, folder: Path) -> Dataset:
@@ -149,8 +154,20 @@ def _trial(matched: Matched, footage: Footage, frozen: Any, reader: StepReader, 
     )
     return max(scores, key=scores.__getitem__)
 
-# %% ../../nbs/train/video_dataset.ipynb #4868ed45
+# %% ../../nbs/train/video_dataset.ipynb #4bdd2872
 FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing", "offset", "bias")
+
+
+def _has_begun(run: Run) -> bool:
+    return is_stored(run.folder) and (run.folder / "history.csv").exists()
+
+
+def _tones(footage: Footage, run: Run | None) -> Tones:
+    "Those of a run that is resumed, or else those that suit the training videos."
+    if not run or not _has_begun(run):
+        return once(lambda: choose_tones(footage.paths[name] for name in footage.segments["video"].unique()))
+    reader = read_config(run.folder, "detector").get("reader")
+    return Tones.from_config(reader or read_config(run.folder / "extractor", "extractor")["settings"])
 
 
 def _decided(given: Mapping[str, Any], backbone: Any, preset: str | None, run: Run | None) -> tuple[str | None, Any]:
@@ -159,13 +176,15 @@ def _decided(given: Mapping[str, Any], backbone: Any, preset: str | None, run: R
     encoder = given.get("encoder") or ("frozen" if needs or backbone is not None else None)
     if encoder != "frozen" and (clashing := needs + ["--backbone"] * (backbone is not None)):
         raise InputError(f"--encoder {encoder} cannot be used with {listing(clashing)}, which is for frozen features.")
-    if not run or not is_stored(run.folder) or not (run.folder / "history.csv").exists():
+    if not run or not _has_begun(run):
         return encoder, backbone
     if "reader" in read_config(run.folder, "detector"):
         return "learn", None
     from tcm.inference.extractor import Extractor
 
-    return "frozen", Extractor.load(run.folder / "extractor") if backbone is None else backbone
+    if backbone is None or isinstance(backbone, nn.Module):
+        return "frozen", Extractor.load(run.folder / "extractor", backbone)
+    return "frozen", backbone
 
 
 def _seen_by_extractor(sources: dict[str, Source], backbone: Any, earlier: Earlier | None) -> dict[str, str]:
@@ -203,7 +222,7 @@ def _footage(matched: Matched) -> Footage:
     marked = marked_spans(matched.labels.settle().table)
     return Footage(paths, headers, cut_to(marked, matched.labels.segments.query("split == 'train'")), marked)
 
-# %% ../../nbs/train/video_dataset.ipynb #5c16c617
+# %% ../../nbs/train/video_dataset.ipynb #391b8b63
 def _read_as_earlier(matched: Matched, earlier: Earlier, rate: float | None, backbone: Any, folder: Path) -> Dataset:
     footage = _footage(matched)
     if "reader" in earlier.config:
@@ -212,11 +231,11 @@ def _read_as_earlier(matched: Matched, earlier: Earlier, rate: float | None, bac
         raise InputError(f"The inputs are videos, but {earlier.folder} has no extractor. Give features like its own.")
     from tcm.inference.extractor import Extractor
 
-    extractor = backbone or Extractor.load(earlier.folder / "extractor")
+    extractor = Extractor.load(earlier.folder / "extractor", backbone)
     once(lambda: take_over(earlier.folder / "features", folder / "features", list(footage.paths.values()), extractor))
     return open_dataset(matched, _extracted(footage.paths, folder / "features", extractor), rate)
 
-# %% ../../nbs/train/video_dataset.ipynb #88aafff6
+# %% ../../nbs/train/video_dataset.ipynb #113e22a0
 def _read_videos(
     matched: Matched,
     given: Mapping[str, Any],
@@ -227,13 +246,15 @@ def _read_videos(
     folder: Path,
 ) -> Dataset:
     footage = _footage(matched)
+    footage.tones = _tones(footage, run)
     (encoder, backbone), frozen = _decided(given, backbone, matched.preset, run), None
     named = backbone is not None or matched.preset
     region = footage.region(given.get("crop"), search=not named)
     if named:
         from tcm.inference.extractor import Extractor
 
-        region = (frozen := Extractor.of(backbone, rate, region, given.get("crop") == "full")).region
+        frozen = Extractor.of(backbone, rate, region, given.get("crop") == "full", footage.tones)
+        region = frozen.region
     found = "" if named or given.get("crop") else ", where things move. --crop full keeps the whole picture"
     log.info(f"Region: {region}{found}." if region else "Region: the whole picture.")
     if not named and encoder != "learn":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_confusion', 'clip_activation', 'plot_clip_cam', 'plot_gain']
 
-# %% ../../nbs/viz/clips.ipynb #e8e5d8c0
+# %% ../../nbs/viz/clips.ipynb #bb130bcf
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import Tensor
 from ..dmtnet import normalise
 from ..inference.recognizer import Recognizer
 from ..inference.views import fixed_views
-from ..io.clips import Clip
 from ..metrics.clips import confusion
 from .gradcam import activation, plot_heat
 from .style import Picture, canvas, shorten
@@ -27,11 +26,11 @@ def plot_confusion(scores: pd.DataFrame, truth: pd.Series) -> Picture:
     "Counts of true against predicted classes, coloured by the fraction of each true class."
     return plot_confusion_matrix(confusion(scores, truth.loc[scores.index]))
 
-# %% ../../nbs/viz/clips.ipynb #ce9efb43
+# %% ../../nbs/viz/clips.ipynb #e978d305
 def clip_activation(recognizer: Recognizer, video: Any, label: str | None = None) -> tuple[Tensor, Tensor, str]:
     "The frames that the model sees of a clip, their heat, and the `label`, which is by default the best class."
     model: Any = recognizer.model
-    frames = fixed_views(Clip(Path(video) if isinstance(video, str) else video), recognizer.view)
+    frames = fixed_views(recognizer.clip(Path(video) if isinstance(video, str) else video), recognizer.view)
     clips = normalise(frames.to(next(model.parameters()).device), model.mean, model.std).requires_grad_()
     best = recognizer.classes.index(label) if label else int(model(clips).argmax())
     # Only a class's lead over the others counts, since the softmax takes no notice of what they share.

@@ -109,7 +109,7 @@ def feature_gradient(detector: Detector, features: Features, label: str, start: 
     (gradient,) = torch.autograd.grad(output.anchor_classes[:, anchor, detector.classes.index(label)].sum(), values)
     return (gradient[:, inside].sum((0, 1)).cpu() / torch.tensor(framing.scaler.std))[: framing.scaler.channels]
 
-# %% ../../nbs/viz/gradcam.ipynb #1137e369
+# %% ../../nbs/viz/gradcam.ipynb #a063f651
 def has_activation(extractor: Any) -> bool:
     "A video model, or a module of your own, has no stages that we know of."
     return isinstance(extractor, LearnedExtractor) or extractor.settings.source in ("image", "dmtnet")
@@ -137,7 +137,8 @@ def extractor_activation(
     if not has_activation(extractor):
         raise InputError("Grad-CAM needs a learned encoder, a timm model or a recognizer as the extractor.")
     wanted = (times[:, None] + (taps - taps[len(taps) // 2]) / (settings.rate * settings.per_step)).clip(min=0)
-    pictures = torch.from_numpy(frames_at(video, wanted.ravel(), (settings.size, settings.size), extractor.region))
+    size = (settings.size, settings.size)
+    pictures = torch.from_numpy(frames_at(video, wanted.ravel(), size, extractor.region, extractor.tones))
     frames = normalise(pictures.to(extractor.device).movedim(3, 1), settings.mean, settings.spread)
     network: Any = extractor.network.to(extractor.device).eval()
     clips = frames.unflatten(0, wanted.shape).requires_grad_()
@@ -147,20 +148,20 @@ def extractor_activation(
         len(taps) // 2 :: len(taps)
     ]
 
-# %% ../../nbs/viz/gradcam.ipynb #788f4cb8
+# %% ../../nbs/viz/gradcam.ipynb #ec66fa5e
 def encoder_activation(extractor: LearnedExtractor, video: str | Path, times: np.ndarray, direction: Tensor) -> Tensor:
     "As `extractor_activation`."
     encoder, reader, device = extractor.encoder, extractor.reader, extractor.encoder.mean.device
     steps = np.floor(times * reader.rate)[:, None] + np.arange(-encoder.reach, encoder.reach + 1)
     wanted = (steps.clip(min=0)[..., None] + 0.5 + np.arange(-1, 2) / reader.per_step) / reader.rate
-    frames = frames_at(video, wanted.clip(min=0).ravel(), reader.size, reader.region)
+    frames = frames_at(video, wanted.clip(min=0).ravel(), reader.size, reader.region, reader.tones)
     pictures = torch.from_numpy(step_pictures(frames.reshape(-1, 3, *frames.shape[1:]))).to(device)
     pictures = pictures.unflatten(0, steps.shape).movedim(-1, 2).float().requires_grad_()
     heat = activation(encoder, lambda: (encoder(pictures)[:, encoder.reach] @ direction.to(device)).sum())
     heat = heat.unflatten(0, steps.shape).sum(dim=1)  # a step's feature also rests on its neighbours' pictures
     return heat / heat.max().clamp(min=1e-12)
 
-# %% ../../nbs/viz/gradcam.ipynb #c86ede52
+# %% ../../nbs/viz/gradcam.ipynb #160474b4
 def detection_activation(
     detector: Detector, video: str | Path, detection: Any, features: Features | None = None
 ) -> tuple[np.ndarray, Tensor]:
@@ -182,4 +183,5 @@ def plot_detection_cam(
     "Grad-CAM over eight frames of one `detection`."
     times, heat = detection_activation(detector, video, detection, features)
     title = f"{detection.label} in {Path(video).stem}, score {detection.score:.2f}"
-    return plot_heat(frames_at(video, times, 96, detector.extractor.region), heat, [*map(clock_time, times)], title)
+    pictures = frames_at(video, times, 96, detector.extractor.region, detector.extractor.tones)
+    return plot_heat(pictures, heat, [*map(clock_time, times)], title)
