@@ -122,9 +122,8 @@ def test_features_of_another_extractor_are_neither_reused_nor_accepted(tcm, scen
 
 def test_an_event_is_located_to_one_step_in_any_kind_of_file(tmp_path):
     def flashes(times, starts):
-        return (
-            np.full((32, 48, 3), 200 * any(0 <= time - start < 1.6 for start in starts), np.uint8) for time in times
-        )
+        room = np.tile(np.arange(48, dtype=np.uint8)[:, None], (32, 1, 3))  # a black picture would be missing footage
+        return (room + 200 * any(0 <= time - start < 1.6 for start in starts) for time in times)
 
     random, steady, rows = np.random.default_rng(0), np.arange(500) / 25, []
     (tmp_path / "videos").mkdir()
