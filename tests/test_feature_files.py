@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -10,11 +11,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import QUICK
+from helpers import QUICK, SMALL_DETECTOR
+from torch.utils.data import DataLoader
 
 from tcm.core.errors import InputError
+from tcm.features import Clock, Features
 from tcm.inference.detector import Detector
-from tcm.io.feature_files import FeatureSet
+from tcm.io.dataset import check, feature_dataset, find_inputs
+from tcm.io.feature_files import FeatureSet, fixed_rate
+from tcm.train.detector import train_detector
+from tcm.train.detector_batches import window_batches
+from tcm.train.windows import Augmentation
 
 
 @pytest.fixture(scope="module")
@@ -177,9 +184,9 @@ def test_the_answer_is_no_feature(tcm, tmp_path):
 def test_check_names_every_feature_file_that_is_wrong(tcm, tmp_path):
     files = {
         "a.csv": "x,y\n1,2\n2,1",
-        "b.csv": "y,x\n1,3\n2,1",
+        "b.csv": "y,z\n1,3\n2,1",
         "c.csv": "x,y\n1,2\n1,oops",
-        "d.csv": "x,y,z\n1,2,3\n4,5,1",
+        "d.csv": "1,2,3\n4,5,1",
     }
     for name, text in (files | {"e.csv": "x,y\n4,2\n2,1", "f.h5": "junk"}).items():
         (tmp_path / name).write_text(text)
@@ -199,12 +206,108 @@ def test_titles_units_and_stray_delimiters(tmp_path, text):
     assert FeatureSet.open(tmp_path, rate=1)["a"].values.tolist() == [[1, 2], [3, 4]]
 
 
-def test_columns_in_another_order_are_refused(tcm, tmp_path):
-    (tmp_path / "labels.csv").write_text("video,label,start,end,split\na,walk,1,3,train\n")
-    (tmp_path / "a.csv").write_text("x,y\n" + "1,2\n3,5\n" * 2)
-    (tmp_path / "b.csv").write_text("Y,X\n" + "2,1\n5,3\n" * 2)
-    with pytest.raises(InputError, match="b.csv has its columns in another order"):
-        FeatureSet.open(tmp_path, rate=1)
-    tcm("train", tmp_path, tmp_path / "labels.csv", "--rate", 1, "--out", tmp_path / "run", *QUICK)
-    said = tcm("detect", tmp_path / "run", tmp_path / "b.csv", "--out", tmp_path / "found.json", fails=True)
-    assert "another order than expected: x, y" in said.err
+def test_named_columns_are_matched_by_name(tmp_path, caplog):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=["speed", "angle", "area"])
+    labels = pd.DataFrame({"video": ["a"], "label": "walk", "start": 5, "end": 15, "split": "train"})
+    detector = train_detector({"a": table}, labels, tmp_path, rate=1, epochs=1, updates_per_epoch=2, **SMALL_DETECTOR)
+    expected = detector.frame_scores(table.to_numpy())["video"]
+    assert "taken to be speed, angle, area, in that order" in caplog.text
+    shuffled = table.assign(light=7.5)[["area", "light", "speed", "angle"]].rename(columns=str.upper)
+    np.testing.assert_allclose(detector.frame_scores(shuffled)["video"], expected, atol=1e-6)
+    assert "light is not in the run" in caplog.text
+    with pytest.raises(InputError, match="lacks the column speed,"):
+        detector.detect(table.set_axis(["angle", "area", "light"], axis=1))
+
+
+def test_files_of_one_set_are_lined_up_even_where_a_name_comes_twice(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,x\n1,2,3\n4,5,6\n")
+    (tmp_path / "b.csv").write_text("Y,X,X\n2,1,3\n5,4,6\n")
+    assert FeatureSet.open(tmp_path, rate=1, memory=0)["b"].values.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def two_people():
+    "80 frames, of which 30 have a second row."
+    frames = np.r_[0:80, 20:50]
+    rows = pd.DataFrame({"n": frames, "person": np.arange(110) // 80})
+    rows[["x", "y"]] = np.random.default_rng(0).random((110, 2))
+    return rows.sort_values(["n", "person"])
+
+
+LAYOUTS = {
+    "no header": lambda rows: rows.to_csv(header=False, index=False),
+    "no identities": lambda rows: rows.drop(columns="person").to_csv(header=False, index=False),
+    "person by person": lambda rows: rows.sort_index().iloc[:, [1, 0, 2, 3]].to_csv(header=False, index=False),
+    "unknown names, after a row number": lambda rows: rows.reset_index(drop=True).to_csv(),
+    "seconds": lambda rows: rows.assign(n=(rows["n"] / 30).round(2)).to_csv(header=False, index=False),
+    "pictures": lambda rows: rows.assign(n=rows["n"].map("img_{}.jpg".format)).to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_several_rows_for_a_frame_are_refused(tmp_path, layout):
+    (tmp_path / "a.csv").write_text(LAYOUTS[layout](two_people()))
+    with pytest.raises(InputError, match="a.csv row .* comes twice"):
+        FeatureSet.open(tmp_path, rate=10)
+
+
+def test_an_unnamed_frame_column_may_skip_frames(tmp_path):
+    (tmp_path / "a.csv").write_text("".join(f"{frame},{frame % 7}.5\n" for frame in np.r_[0:20, 30:40]))
+    expected = np.arange(40) % 7 + 0.5
+    expected[20:30] = np.nan
+    np.testing.assert_equal(FeatureSet.open(tmp_path, rate=10)["a"].values[:, 0], expected)
+
+
+def test_data_that_goes_unused_is_named_and_nothing_else(tcm, tmp_path, run, values):
+    binary, numbers = bytes(range(256)), b"0.25\t17.5\n" * 20
+    data = {"b.h264": binary, "c.mat": binary, "d.slp": binary, "e.tif": binary, "f.tsv": numbers}
+    data["g.json"] = json.dumps([{"x": n, "y": 0.5} for n in range(20)]).encode()
+    others = {
+        "labels.csv": b"video,label,start,end\na,rise,1,3\n",
+        "found.videos.csv": b"video,status,seconds\na,ok,60\n",
+        "a.json": b'{"rate": 5}',
+        "audacity.txt": b"1.0\t2.0\trise\n" * 20,
+        "README": b"Filmed in pen 2.",
+        "animals.xlsx": binary,
+        "arena.png": binary,
+        "aDLC_resnet50_pensJan1shuffle1_1000_meta.pickle": binary,
+    }
+    folder = tmp_path / "inputs"
+    (folder / "h").mkdir(parents=True)
+    for name, content in (data | others | {f"h/{n}.jpg": binary for n in range(3)}).items():
+        (folder / name).write_bytes(content)
+    with pytest.raises(InputError, match="left out b.h264, .* not a format that tcm reads"):
+        find_inputs(folder)
+    np.savez(folder / "a.npz", features=values, pupil=values[:, 0])
+    named = f"left out {', '.join(data)}, the pictures in {folder / 'h'}: not a format that tcm reads"
+    for arguments in (["check", folder / "labels.csv", folder], ["detect", run, folder, "--out", tmp_path / "x.csv"]):
+        said = " ".join(" ".join(tcm(*arguments)[1:]).split())
+        assert named in said and "and not pupil" in said
+    assert list(find_inputs([folder / "a.npz", folder / "found.videos.csv"])) == ["a"]
+    with pytest.raises(InputError, match="c.mat is not a format that tcm reads"):
+        FeatureSet.open(folder / "c.mat", rate=5)
+
+
+def test_check_gives_the_share_of_missing_values_once():
+    inputs = {"a": np.ones((100, 4)), "b": np.zeros((300, 4))}
+    labels = pd.DataFrame({"video": ["a", "b"], "label": "walk", "start": [5, 5], "end": [19, 59]})
+    inputs["a"][0, 0] = np.nan
+    assert not any("missing" in problem["message"] for problem in check(labels, inputs, rate=5)["problems"])
+    inputs["b"][:, :2] = np.nan
+    said = [problem["message"] for problem in check(labels, inputs, rate=5)["problems"]]
+    assert [text for text in said if "missing" in text] == ["38% of their values are missing. b lacks the most, 50%."]
+
+
+def test_transformed_features_keep_what_was_not_seen():
+    given = Features(np.ones((300, 4)), Clock(5), missing=[[10, 25]], still=[[30, 50]])
+    features = FeatureSet(find_inputs({"a": given}), fixed_rate(None))
+    halved = features.transformed(lambda own: Features(own.values[::2], Clock(2.5)))["a"]
+    assert (len(halved.values), halved.missing, halved.still) == (150, [[10, 25]], [[30, 50]])
+
+
+def test_a_spawned_worker_makes_the_same_batches(generated, detector, monkeypatch):
+    monkeypatch.setattr("tcm.io.dataset.FeatureSet", partial(FeatureSet, memory=0))
+    dataset = feature_dataset(generated / "features", generated / "labels.csv", rate=5)
+    batches = window_batches(dataset, "train", detector.framing, Augmentation(), size=2, length=2)
+    assert batches.workers
+    spawned = list(DataLoader(batches, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
+    torch.testing.assert_close(spawned, [batches[0], batches[1]])

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from dataclasses import asdict
 
 import h5py
 import numpy as np
@@ -12,7 +13,8 @@ from helpers import SMALL_DETECTOR
 
 from tcm.core.errors import InputError
 from tcm.io.dataset import check, find_inputs
-from tcm.io.feature_files import FeatureSet
+from tcm.io.feature_files import FeatureSet, fixed_rate
+from tcm.recipe.scalers import scaler_from_config
 from tcm.train.detector import train_detector
 
 SCORER, ANIMALS, POINTS = "DLC_resnet50_pensJan1shuffle1_1000", ["hen", "cock"], ["beak", "back", "tail"]
@@ -77,7 +79,21 @@ def write_sleap_csv(path, tracks):
     first.join(rows).sample(frac=1, random_state=0).to_csv(path, index=False)
 
 
+def write_sleap_slots(path, tracks, names=ANIMALS):
+    "Each frame's animals side by side, in any order."
+    rows = []
+    for frame, animals in enumerate(tracks):
+        row = {"frame_idx": frame}
+        for slot, animal in enumerate(np.random.default_rng(frame).permutation(2)):
+            row |= {f"inst{slot}.track": names[animal], f"inst{slot}.track_score": None, f"inst{slot}.score": 0.7}
+            row |= zip((f"inst{slot}.{p}.{a}" for p in POINTS for a in ("x", "y", "score")), animals[animal].flat)
+        rows.append(row)
+    pd.DataFrame(rows).to_csv(path, index=False)
+
+
 WRITERS = {
+    "pen.csv": write_sleap_slots,
+    "pen_DLC_3D.h5": write_pandas_table,
     f"pen{SCORER}.csv": lambda path, tracks: as_deeplabcut(tracks).to_csv(path),
     f"pen{SCORER}_el_filtered.csv": lambda path, tracks: as_deeplabcut(tracks, POINTS[::-1]).to_csv(
         path, sep=";", decimal=","
@@ -105,6 +121,36 @@ def test_every_layout_gives_the_same_tracks(tmp_path, name):
         assert (
             check(pd.DataFrame({"video": [video], "label": "dash", "start": 4, "end": 7}), tmp_path, 5)["seconds"] == 60
         )
+
+
+def test_a_corrected_row_wins_and_other_columns_are_named(tmp_path):
+    rows = ["hen,0,0.7,1,2,dig", "hen,1,,55,66,", "hen,1,0.7,3,4,", "hen,2,0.7,5,6,", "hen,2,,77,88,"]
+    (tmp_path / "pen.csv").write_text("\n".join(["track,frame_idx,instance.score,beak.x,beak.y,doing", *rows]))
+    read = FeatureSet.open(tmp_path, rate=5)
+    assert read["pen"].values.tolist() == [[1, 2], [55, 66], [77, 88]]
+    assert "doing is no position" in read.notes()[-1].message
+
+
+def test_animals_that_were_never_tracked_are_refused(tmp_path):
+    tracks = generated_tracks(0)
+    write_sleap_slots(tmp_path / "pen.csv", tracks, names=[None, None])
+    tracks[100:] = tracks[100:, ::-1].copy()
+    write_sleap(tmp_path / "pen.h5", tracks, frames_first=True)
+    with h5py.File(tmp_path / "pen.h5", "a") as file:
+        file["tracking_scores"] = np.zeros((300, 2))
+    for name in ("pen.csv", "pen.h5"):
+        with pytest.raises(InputError, match="Run SLEAP's tracker"):
+            FeatureSet.open(tmp_path / name, rate=5)
+    with h5py.File(tmp_path / "pen.h5", "a") as file:
+        file["tracking_scores"][1:] = 0.9  # a tracker, too, may mistake one animal for another
+    assert FeatureSet.open(tmp_path / "pen.h5", rate=5).durations() == {"pen": 60}
+
+
+@pytest.mark.parametrize("shape, kind", [((1, 300, 17, 2), float), ((300, 24, 32, 3), np.uint8)])
+def test_arrays_of_other_layouts_are_refused(tmp_path, shape, kind):
+    np.save(tmp_path / "pen.npy", np.ones(shape, kind))
+    with pytest.raises(InputError, match="not a format that tcm reads"):
+        FeatureSet.open(tmp_path, rate=5)
 
 
 def test_code_in_the_column_names_is_never_run(tmp_path):
@@ -159,6 +205,23 @@ def test_the_same_animals_give_the_same_bouts(detector, change):
     rate, write = CHANGES[change]
     found = detector.detect(write(generated_tracks(1.4, rate)), rate=rate)
     np.testing.assert_allclose(found[["start", "end"]], STARTS[:, None] + [1.4, 4.4], atol=0.6)
+
+
+def test_points_that_the_spline_filter_filled_are_kept(detector):
+    tracks = generated_tracks(0)
+    tracks[10:14, 0, 0, 2] = 0.01
+    tracks[20, 0, 0, 2] = 0.0101
+
+    def lost_frames(skeleton):
+        values = FeatureSet(find_inputs({"pen": as_deeplabcut(tracks)}), fixed_rate(5))["pen"].values
+        return np.flatnonzero(np.isnan(skeleton.positions(values)).any(axis=(1, 2, 3))).tolist()
+
+    config = json.loads(json.dumps(asdict(detector.framing.scaler)))
+    assert lost_frames(scaler_from_config(config).skeleton) == [20]
+    del config["skeleton"]["lost_below"]  # as format version 2 stored it
+    assert lost_frames(scaler_from_config(config).skeleton) == [10, 11, 12, 13, 20]
+    tracks[20:23, 0, 0, 2] = [0.02, 0.05, 0.08]  # rounded likelihoods
+    assert lost_frames(detector.framing.scaler.skeleton) == [10, 11, 12, 13, 20, 21, 22]
 
 
 def test_a_file_that_lacks_a_point(detector):

@@ -6,7 +6,7 @@
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'as_matrix', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources',
            'in_order', 'fixed_rate', 'Shelved', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #835dda69
+# %% ../../nbs/io/feature_files.ipynb #06574fe5
 import copy
 import hashlib
 import json
@@ -14,6 +14,7 @@ import math
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -27,15 +28,17 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing, reading
-from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
+from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files, walk
 from ..core.problems import Problem, settle
 from ..features import Clock, Features
 from .feature_tables import Selection, Stored, frame_cells, holds_labels, read_cells, table_features
 from .names import tracked_video
 from .pose_files import array_tracks, holds_tracks, is_pose, line_up, read_tracks, table_tracks
 from .sheets import read_text
+from .unread import UNKNOWN_FORMAT, unread_data
+from .video import VIDEO_SUFFIXES
 
-# %% ../../nbs/io/feature_files.ipynb #952f48d0
+# %% ../../nbs/io/feature_files.ipynb #f5ec06d6
 FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".csv", ".h5", ".hdf5")
 
 
@@ -44,14 +47,19 @@ def _check_size(source: object, shape: tuple[int, ...]) -> None:
     check_limit(str(source), "steps", max(shape, default=0))
 
 
-def _the_array(path: Path, keys: Iterable[str]) -> str:
+def _the_array(path: Path, keys: Iterable[str], notes: list[str]) -> str:
+    "Which of a file's arrays to read. The others are named in `notes`."
     keys = list(keys)
     named = [key for key in keys if key.removesuffix(".npy") in ("features", "feature", "feats")]
     if len(named or keys) != 1:
         raise InputError(
-            f"{path} holds {listing(keys) or 'nothing'}. Keep one array, or name the one to use `features`."
+            f"{path} holds {listing(keys) or 'nothing'}, which is not a format that tcm reads. "
+            "Keep one array, or name the one to use `features`."
         )
-    return (named or keys)[0]
+    chosen = (named or keys)[0]
+    if others := [key.removesuffix(".npy") for key in keys if key != chosen]:
+        notes.append(f"only its features are read, and not {listing(others)}.")
+    return chosen
 
 
 def _check_npy_header(path: Path, file: Any) -> None:
@@ -62,19 +70,19 @@ def _check_npy_header(path: Path, file: Any) -> None:
     _check_size(path, shape)
 
 
-def _read_npy(path: Path) -> np.ndarray:
+def _read_npy(path: Path, notes: list[str]) -> np.ndarray:
     with path.open("rb") as file:
         _check_npy_header(path, file)
     return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
-def _read_npz(path: Path) -> np.ndarray:
-    with ZipFile(path) as archive, archive.open(_the_array(path, archive.namelist())) as file:
+def _read_npz(path: Path, notes: list[str]) -> np.ndarray:
+    with ZipFile(path) as archive, archive.open(_the_array(path, archive.namelist(), notes)) as file:
         _check_npy_header(path, file)
         file.seek(0)
         return np.lib.format.read_array(file, allow_pickle=False)
 
-# %% ../../nbs/io/feature_files.ipynb #c976800f
+# %% ../../nbs/io/feature_files.ipynb #c3c26336
 def as_array(values: Any) -> np.ndarray:
     "An array's or a tensor's values, from any device and outside autograd."
     if not hasattr(values, "detach"):
@@ -84,7 +92,7 @@ def as_array(values: Any) -> np.ndarray:
     return (values.float() if narrow else values).numpy()
 
 
-def _read_tensor(path: Path) -> np.ndarray:
+def _read_tensor(path: Path, notes: list[str]) -> np.ndarray:
     import torch  # `tcm check` is quicker without it
 
     try:
@@ -93,11 +101,11 @@ def _read_tensor(path: Path) -> np.ndarray:
         raise InputError(
             f"{path} is not a plain tensor, and we do not run code from files. Save just the tensor."
         ) from None
-    tensor = content[_the_array(path, content)] if isinstance(content, dict) else content
+    tensor = content[_the_array(path, content, notes)] if isinstance(content, dict) else content
     _check_size(path, tuple(tensor.shape))
     return as_array(tensor)
 
-# %% ../../nbs/io/feature_files.ipynb #c390095c
+# %% ../../nbs/io/feature_files.ipynb #3b35261b
 _READERS = {".npy": _read_npy, ".npz": _read_npz, ".pt": _read_tensor, ".pth": _read_tensor}
 
 
@@ -112,8 +120,9 @@ def as_matrix(values: np.ndarray, name: str) -> np.ndarray:
     return values.reshape(len(values), -1)
 
 
-def _from_array(source: object, values: np.ndarray) -> Stored:
-    return array_tracks(source, values) or Stored(as_matrix(values, str(source)))
+def _from_array(source: object, values: np.ndarray, notes: Sequence[str] = ()) -> Stored:
+    stored = array_tracks(source, values) or Stored(as_matrix(values, str(source)))
+    return replace(stored, notes=[*notes, *stored.notes])
 
 
 def _from_table(source: object, table: pd.DataFrame, headers: list[list[str]], selection: Selection) -> Stored:
@@ -122,14 +131,16 @@ def _from_table(source: object, table: pd.DataFrame, headers: list[list[str]], s
     return replace(stored, values=as_matrix(stored.values, str(source)))
 
 
-def _read_entry(path: Path, key: str) -> np.ndarray:
+def _read_entry(path: Path, key: str, notes: list[str]) -> np.ndarray:
     with h5py.File(path) as file:
         entry = file[key]
-        entry = entry[_the_array(path, entry)] if isinstance(entry, h5py.Group) else entry
+        entry = entry[_the_array(path, entry, notes)] if isinstance(entry, h5py.Group) else entry
+        if not isinstance(entry, h5py.Dataset):
+            raise InputError(f"{path} is {UNKNOWN_FORMAT}")
         _check_size(f"{path} entry {key}", entry.shape)
         return entry[()]
 
-# %% ../../nbs/io/feature_files.ipynb #a6ebfacc
+# %% ../../nbs/io/feature_files.ipynb #35c673a3
 @dataclass(frozen=True)
 class Source:
     "A feature file, or one video's entry in an HDF5 file."
@@ -146,16 +157,17 @@ class Source:
 
     def read(self, selection: Selection | None = None) -> Stored:
         "The array as it was stored, less its unit axes."
+        notes: list[str] = []
         with reading(str(self), "features"):
             if self.key is not None:
-                return _from_array(self, _read_entry(self.path, self.key))
+                return _from_array(self, _read_entry(self.path, self.key, notes), notes)
             if self.is_table:
                 return _from_table(self, *read_cells(self.path), selection or Selection())
             if (suffix := self.path.suffix.lower()) in _READERS:
-                return _from_array(self, _READERS[suffix](self.path))
+                return _from_array(self, _READERS[suffix](self.path, notes), notes)
             if suffix in (".h5", ".hdf5"):
                 return read_tracks(self.path)
-        raise InputError(f"{self} is neither a video nor a feature file ({listing(FEATURE_SUFFIXES)}).")
+        raise InputError(f"{self} is {UNKNOWN_FORMAT}")
 
     def sidecar(self, unfinished: bool = False) -> dict[str, Any]:
         "The `<video>.json` beside the file, if it is one of ours. An `unfinished` one is refused unless asked for."
@@ -209,8 +221,10 @@ def feature_fingerprint(source: Source) -> str:
         total.update(np.ascontiguousarray(part, np.float32).data)
     return total.hexdigest()
 
-# %% ../../nbs/io/feature_files.ipynb #41340d0b
+# %% ../../nbs/io/feature_files.ipynb #4ab9a376
 def _entries(file: Path) -> dict[str, Source]:
+    if file.name.lower().endswith(".videos.csv"):
+        return {}
     if file.suffix.lower() in (".h5", ".hdf5"):
         with reading(file, "HDF5"), h5py.File(file) as store:
             return {file.stem: Source(file)} if holds_tracks(store) else {key: Source(file, key) for key in store}
@@ -259,22 +273,41 @@ def _name_tracks(sources: list[tuple[str, Source]], notes: list[Problem]) -> lis
             ]
     return named
 
-# %% ../../nbs/io/feature_files.ipynb #8a6a3076
+# %% ../../nbs/io/feature_files.ipynb #cf242e3c
+def _unread(paths: Paths, used: set[Path]) -> list[Problem]:
+    "For each folder given, one line that names the data in it that no reader takes."
+    problems = []
+    for folder in filter(Path.is_dir, as_paths(paths)):
+        others = [file for file in walk(folder) if file not in used and file.suffix.lower() not in VIDEO_SUFFIXES]
+        if unread := unread_data(others, used):
+            names = [f"the pictures in {path}" if path.is_dir() else path.relative_to(folder) for path in unread]
+            problems.append(Problem(str(folder), f"left out {listing(names, 20)}: {UNKNOWN_FORMAT}"))
+    return problems
+
+# %% ../../nbs/io/feature_files.ipynb #53b2b4ec
 def find_sources(
     paths: Paths, suffixes: Iterable[str] = FEATURE_SUFFIXES, problems: list[Problem] | None = None
 ) -> dict[str, Source]:
-    "Each video's name and where its features are."
-    sources, failures, found, notes = dict[str, Source](), dict[str, str](), list[tuple[str, Source]](), list[Problem]()
+    "Each video's name and where its features are. What there is to say goes to `problems`, or is raised or logged."
+    paths = as_paths(paths)
+    failures: dict[str, str] = {}
+    found: list[tuple[str, Source]] = []
     for file in find_files(paths, tuple(suffixes)):
         with _setting_aside(failures, str(file)):
             found += _entries(file).items()
-    for name, source in _name_tracks(found, notes if problems is None else problems):
+    notes = _unread(paths, {source.path for _, source in found} | set(map(Path, failures)))
+    sources: dict[str, Source] = {}
+    for name, source in _name_tracks(found, notes):
         if sources.setdefault(name, source) != source:
             failures[str(source)] = f"{source} and {sources[name]} have the same name. Rename or move one."
-    _report(failures, problems)
-    settle(notes)
     if not sources and not failures:
-        raise InputError(f"There are no videos or feature files in {listing(as_paths(paths))}.")
+        reasons = [f"{note.where}: {note.message}" for note in notes]
+        raise InputError("\n".join([f"There are no videos or feature files in {listing(paths)}.", *reasons]))
+    _report(failures, problems)
+    if problems is None:
+        settle(notes)
+    else:
+        problems += notes
     return sources
 
 # %% ../../nbs/io/feature_files.ipynb #7185ec9c
@@ -296,23 +329,47 @@ def _channel_count(shapes: dict[Source, tuple[int, ...]], filled: Callable[[int]
         "Pass --time-axis 0 if the rows are steps, or --time-axis 1 if the columns are."
     )
 
-# %% ../../nbs/io/feature_files.ipynb #3fa834b4
+# %% ../../nbs/io/feature_files.ipynb #10b4ca17
+def _keys(columns: Sequence[str]) -> list[tuple[str, int]]:
+    "Each name, with how often it has come so far. There are none for columns that are only numbered from 0."
+    if all(name == str(number) for number, name in enumerate(columns)):
+        return []
+    seen: Counter[str] = Counter()
+    keys = []
+    for name in columns:
+        seen[name] += 1
+        keys.append((name, seen[name]))
+    return keys
+
+# %% ../../nbs/io/feature_files.ipynb #b8eb4917
 def in_order(source: Source, stored: Stored, expected: Sequence[str]) -> Stored:
-    "`stored` with its channels as `expected`, or a refusal."
+    "`stored` with the `expected` channels in their order, or a refusal that names those it lacks."
+    if not expected or stored.columns == list(expected):
+        return stored
     if is_pose(stored.columns) and is_pose(expected):
-        return stored if stored.columns == list(expected) else line_up(source, stored, expected)
-    if stored.columns and expected and is_pose(stored.columns) != is_pose(expected):
+        return line_up(source, stored, expected)
+    if stored.columns and is_pose(stored.columns) != is_pose(expected):
         raise InputError(
             f"{source} cannot be matched to the run or to the other files: "
             "one is read as tracked points, and one as a plain table."
         )
-    shared = set(stored.columns) & set(expected)
-    ours, theirs = (
-        list(dict.fromkeys(name for name in names if name in shared)) for names in (stored.columns, expected)
-    )
-    if ours != theirs:
-        raise InputError(f"{source} has its columns in another order than expected: {listing(expected)}. Reorder them.")
-    return stored
+    places = {key: number for number, key in enumerate(_keys(stored.columns))}
+    if not (wanted := _keys(expected)):
+        return stored
+    if not places:
+        return replace(
+            stored, notes=[*stored.notes, f"its columns are taken to be {listing(expected)}, in that order."]
+        )
+    if lacking := [key[0] for key in wanted if key not in places]:
+        raise InputError(
+            f"{source} lacks the column {listing(lacking)}, which the run or the other files have. "
+            f"It has {listing(stored.columns)}. Add or rename it."
+        )
+    order = [places.pop(key) for key in wanted]
+    notes = list(stored.notes)
+    if places:
+        notes.append(f"{listing(name for name, _ in places)} is not in the run or the other files, and is left out.")
+    return replace(stored, values=stored.values[:, order], columns=list(expected), notes=notes)
 
 # %% ../../nbs/io/feature_files.ipynb #c7790a7d
 ClockOf = Callable[[str, int], Clock | None]  # From a video's name and its number of steps
@@ -370,7 +427,7 @@ class _Shelf:
         kept = self.arrays[name]
         return Source(kept).read().values if isinstance(kept, Path) else kept
 
-# %% ../../nbs/io/feature_files.ipynb #e1d2d6ba
+# %% ../../nbs/io/feature_files.ipynb #d35b8f7f
 class Shelved(Mapping[str, Features]):
     "Maps the names of videos to their `Features`."
 
@@ -409,13 +466,23 @@ class Shelved(Mapping[str, Features]):
         other = copy.copy(self)
         other._shelf, other.turned, other.lengths, other.clocks, other.sidecars = _Shelf(1e9), {}, {}, {}, {}
         for name in self:
-            features = transform(self[name])
+            original = self[name]
+            features = transform(original)
             other._shelf.put(name, features.values, Path("derived"), alone=False)
             other.turned[name], other.lengths[name], other.clocks[name] = False, len(features.values), features.clock
-            other.sidecars[name], other.channels = {"duration": features.duration}, features.values.shape[1]
+            other.sidecars[name] = {"duration": features.duration, "missing": original.missing, "still": original.still}
+            other.channels = features.values.shape[1]
         return other
 
-# %% ../../nbs/io/feature_files.ipynb #389a8b19
+# %% ../../nbs/io/feature_files.ipynb #260cc544
+def _missing_share(stored: Stored) -> float:
+    "Of the values, judged from about 100,000 of them. A point may do without a confidence."
+    sample = stored.values[:: 1 + stored.values.size // 100_000]
+    if is_pose(stored.columns):
+        sample = sample[:, [not name.endswith("/confidence") for name in stored.columns]]
+    return 1 - float(np.isfinite(sample).mean())
+
+# %% ../../nbs/io/feature_files.ipynb #1c95065f
 class FeatureSet(Shelved):
     "The features in these `sources`."
 
@@ -435,6 +502,7 @@ class FeatureSet(Shelved):
         self.sources, self._shelf, self._clock_of, self._rate = dict(sources), _Shelf(memory), clock_of, rate
         self.sidecars, self.headers, self._shapes = dict[str, Any](), dict[str, Stored](), dict[str, tuple[int, ...]]()
         self.turned, self.lengths, self.clocks = dict[str, bool](), dict[str, int](), dict[str, Clock]()
+        self._missing: dict[str, float] = {}
         self.channels, self.columns, failures = channels or 0, list(columns), dict[str, str]()
         for name, source in sources.items():
             with _setting_aside(failures, str(source)):
@@ -444,6 +512,7 @@ class FeatureSet(Shelved):
             for name in self._shapes:
                 with _setting_aside(failures, str(sources[name])):
                     self._orient(name, time_axis, upright)
+        del self._clock_of  # it is often a closure, which could not be pickled for a spawned worker
         _report(failures, problems)
         self.sources = {name: sources[name] for name in self.clocks}
 
@@ -454,7 +523,12 @@ class FeatureSet(Shelved):
 
     def _load(self, name: str, selection: Selection | None) -> None:
         source = self.sources[name]
-        self.sidecars[name], stored = source.sidecar(), in_order(source, source.read(selection), self.columns)
+        self.sidecars[name] = source.sidecar()
+        stored = source.read(selection)
+        if selection and selection.version_1 and source.is_table and not set(stored.columns) & set(self.columns):
+            stored.columns = []  # version 1 put the tracker's network into every name, and went by position
+        stored = in_order(source, stored, self.columns)
+        self._missing[name] = _missing_share(stored)
         self.columns, self.headers[name] = self.columns or stored.columns, replace(stored, values=np.empty(0))
         self._clock(name, len(stored.values))
         self._shelf.put(
@@ -508,5 +582,11 @@ class FeatureSet(Shelved):
     def notes(self) -> list[Problem]:
         "What was assumed or left out in reading."
         found = [Problem(str(self.sources[name]), note) for name in self for note in self.headers[name].notes]
+        steps = sum(self.lengths.values())
+        share = sum(self._missing[name] * self.lengths[name] / steps for name in self)
+        if share > 0.01:
+            worst = max(self, key=self._missing.__getitem__)
+            message = f"{share:.0%} of their values are missing. {worst} lacks the most, {self._missing[worst]:.0%}."
+            found.append(Problem("The inputs", message))
         single = "read as one channel over time. If a file is one vector for its whole video, it cannot be used."
         return found + [Problem(str(source), single) for source in self.sources.values() if self.channels == 1]

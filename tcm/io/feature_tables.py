@@ -24,11 +24,13 @@ from .labels.via import is_via_csv
 from .sheets import header_key, read_text, text_sheets
 from .times import SECONDS_IN, parse_times, split_unit
 
-# %% ../../nbs/io/feature_tables.ipynb #ac64849f
+# %% ../../nbs/io/feature_tables.ipynb #b1489321
 def holds_labels(path: Path) -> bool:
     "Whether a CSV is a table of labels or detections, and not of features."
     with path.open(encoding="utf-8", errors="replace") as file:
         top = "".join(file.readline(20_000) for _ in range(40)).replace("\0", "")  # so that UTF-16 reads as well
+    if re.search(r"(?m)^bodyparts\b", top):  # a tracker's, whatever its name
+        return False
     if is_via_csv(top) or path.stem.endswith(("_labels", "_predictions")):
         return True
     for sheet in text_sheets(path, top, lambda keys: count_roles(keys, {})):
@@ -85,7 +87,7 @@ def read_cells(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
         table, names = table.iloc[:, :-1], names[:-1]
     return table, names
 
-# %% ../../nbs/io/feature_tables.ipynb #9905b04c
+# %% ../../nbs/io/feature_tables.ipynb #d84c0610
 _VAGUE = re.compile(
     r"|unnamed_0|scorer|coords|t|(.+_)?(index|idx|counter|count|step|sample|row|frames?|time|timestamp)(_.+)?"
 )
@@ -104,10 +106,12 @@ def _counter_unit(header: list[str], cells: pd.Series) -> str | None:
         return "rows"
     if rising and header and _VAGUE.fullmatch(keys[-1]):
         return "rows"
-    counts_rows = (
-        rising and cells.name == 0 and len(cells) >= 10 and cells.iloc[0] in (0, 1) and (cells.diff()[1:] == 1).all()
-    )
-    return "rows" if counts_rows else None
+    if not rising or cells.name != 0 or len(cells) < 10:
+        return None
+    rises = cells.diff()[1:]
+    if header:
+        return "rows" if cells.iloc[0] in (0, 1) and (rises == 1).all() else None
+    return "rows" if (cells % 1 == 0).all() and rises.median() == 1 else None
 
 
 def _is_text(cells: pd.Series) -> bool:
@@ -178,7 +182,7 @@ def _clock_column(path: Path | str, table: pd.DataFrame, units: dict[int, str], 
     rises = table[0].diff()[1:] if 0 in units and pd.api.types.is_numeric_dtype(table[0]) else pd.Series([0])
     return 0 if (rises >= 1).all() and rises.median() == 1 else None
 
-# %% ../../nbs/io/feature_tables.ipynb #162f7724
+# %% ../../nbs/io/feature_tables.ipynb #2b6c6562
 def _apply_clock(
     path: Path | str, stored: Stored, table: pd.DataFrame, units: dict[int, str], titles: list[str]
 ) -> None:
@@ -188,6 +192,10 @@ def _apply_clock(
     rows, step = _on_grid(path, np.sort(places))
     stored.values = np.where((rows >= 0)[:, None], stored.values[np.argsort(places.to_numpy())[rows]], np.nan)
     stored.notes += [f"{(rows < 0).sum():,} steps have no row, and are missing values."] * bool((rows < 0).any())
+    if not certain and places.min() > 1:
+        stored.notes.append(
+            "its first column does not count from 0, but time does. If those are frames, head it frame."
+        )
     if units[column] in ("frames", "rows"):
         stored.first_step = 0 if places.min() == 1 or not certain else places.min() / step  # some count from 1
         stored.notes += [f"there is a row every {step:g} frames, and --rate counts rows."] * (step != 1)
@@ -196,6 +204,32 @@ def _apply_clock(
         stored.clock = Clock(float(f"{1 / step:.7g}"), 0.0 if dated else float(places.min()))
         stored.unit_in_doubt = not units[column] and not dated and (step > 5 or bool((places % 1 == 0).all()))
         stored.notes += ["its times are dates, and are counted from its first row."] * bool(dated)
+
+# %% ../../nbs/io/feature_tables.ipynb #cc0314ca
+def _steps_evenly(values: pd.Series) -> bool:
+    "Whether nearly every change from one row to the next is about the same rise, as in a counter."
+    changes = values.diff()[1:]
+    changes = changes[changes != 0]
+    return values.nunique() >= 10 and (changes / abs(changes.median())).between(0.6, 1.6).mean() > 0.8
+
+
+def _check_one_row_each(path: Path | str, table: pd.DataFrame, titles: list[str]) -> None:
+    "Refuse a table in which some column counts frames, and gives one frame several rows."
+    first = table.iloc[:, :4]
+    identities = [column for column in first if 1 < first[column].nunique() <= len(first) / 4]
+    for column, cells in first.items():
+        if pd.api.types.is_string_dtype(cells):  # such as the names of pictures
+            cells = cells.str.extract(r"(\d+)\D*$")[0]
+        values = pd.to_numeric(cells, errors="coerce").astype(float)
+        if values.is_unique or not _steps_evenly(values):
+            continue
+        unnamed = values.is_monotonic_increasing and _VAGUE.fullmatch(titles[column])
+        if unnamed or any(not first.duplicated([column, other]).any() for other in identities if other != column):
+            raise InputError(
+                f"{path} row {values.index[values.duplicated()][0]}: column {column + 1} seems to count frames, and "
+                "this one comes twice. A table needs one row for each step, so put the animals side by side. If it "
+                "has that already, add a column headed frame."
+            )
 
 # %% ../../nbs/io/feature_tables.ipynb #2523a5a3
 _VERSION_1_COUNTERS = ("", "unnamed_0", "index", "frame", "time", "time_s", "timestamp", "seconds", "step", "coords")
@@ -208,7 +242,7 @@ class Selection:
     classes: Collection[str] = ()  # A 0/1 column with one of these names is not
     version_1: bool = False
 
-# %% ../../nbs/io/feature_tables.ipynb #6292427a
+# %% ../../nbs/io/feature_tables.ipynb #c5500dd7
 def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str]], selection: Selection) -> Stored:
     "The features in numbered columns with these `headers`, on their own clock if they have one."
     titles, classes = (
@@ -245,6 +279,8 @@ def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str
         stored.notes.append(f"{listing(stored.answers)} would give the answer away, and is not used as a feature.")
     if unused := [titles[column] for column in idle if column not in answers]:
         stored.notes.append(f"{listing(unused)} is text or only counts upwards, and is not used as a feature.")
+    if set(units.values()) <= {"rows"} and not selection.version_1:
+        _check_one_row_each(path, table, titles)
     if units and len(table) > 1:
         _apply_clock(path, stored, table, units, titles)
     return stored

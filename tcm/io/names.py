@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-# %% ../../nbs/io/names.ipynb #3d237b01
+# %% ../../nbs/io/names.ipynb #8a4f8a6a
 FILE_SUFFIX = re.compile(r"\.(mp4|mov|m4v|avi|mkv|webm|mpe?g|wmv|m?ts|m2ts|wav|np[yz]|pt|csv|h5)$", re.IGNORECASE)
 
 
@@ -25,7 +25,7 @@ def tracked_video(stem: str) -> str:
     sleap = re.fullmatch(r"(?:.*\.\d{3}_)?(.+?)(?:\.predictions)?(?:\.slp)?\.analysis", stem)
     # The video's name may hold `DLC_` too, and so may the project's, which follows the network's.
     networks = r"(.+?)(?:(?:DLC|DeepCut)_(?i:[a-z]*net|dekr|ctd|rtmpose|cspnext)|_superanimal_).*"
-    deeplabcut = re.fullmatch(networks, stem) or re.fullmatch(r"(.+)DLC_.*", stem)
+    deeplabcut = re.fullmatch(networks, stem) or re.fullmatch(r"(.+)(?:_DLC_3D|DLC_(?!3D)).*", stem)
     return video_name(sleap[1]) if sleap else deeplabcut[1] if deeplabcut else stem
 
 

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['LOST', 'Column', 'tracks', 'is_pose', 'line_up', 'table_tracks', 'holds_tracks', 'read_tracks', 'array_tracks']
 
-# %% ../../nbs/io/pose_files.ipynb #a523e84f
+# %% ../../nbs/io/pose_files.ipynb #b7c00eea
 import io
 import json
 import math
 import pickle
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +24,9 @@ from ..core.errors import InputError, check_limit, listing
 from .feature_tables import Stored
 from .names import name_key
 
-# %% ../../nbs/io/pose_files.ipynb #c3163eed
+# %% ../../nbs/io/pose_files.ipynb #23c7a6d9
 LOST = 0.1
+_FILLED = np.float32(0.01)
 Column = tuple[str, str, str]  # An animal, a point, and `x`, `y`, `z` or `confidence`
 _AXES = {"x": "x", "y": "y", "z": "z", "likelihood": "confidence", "score": "confidence", "confidence": "confidence"}
 
@@ -44,9 +46,26 @@ def _on_frames(source: object, frames: np.ndarray, values: np.ndarray) -> tuple[
         n_steps > len(frames)
     )
 
-# %% ../../nbs/io/pose_files.ipynb #edd48a7e
-def tracks(source: object, frames: np.ndarray, columns: Sequence[Column], values: np.ndarray) -> Stored:
-    "From a tracker's rows. Every point gets each axis that any has, and other columns are left out."
+# %% ../../nbs/io/pose_files.ipynb #468d1117
+def _were_filled(likelihoods: np.ndarray) -> np.ndarray:
+    "Which points bear the mark of DeepLabCut's spline filter."
+    hundredths = np.arange(2, 10, dtype=np.float32) / 100
+    rounded = np.isin(hundredths, likelihoods[likelihoods < LOST]).sum() > 2
+    return (likelihoods == _FILLED) & ~rounded
+
+
+def _name_unused(stored: Stored, names: Sequence[str]) -> Stored:
+    "Note the columns of a tracker's table that hold data, but no point."
+    if names:
+        stored.notes.append(f"{listing(names)} is no position or confidence of a point, and is not used.")
+    return stored
+
+# %% ../../nbs/io/pose_files.ipynb #8591ac61
+def tracks(
+    source: object, frames: np.ndarray, columns: Sequence[Column], values: np.ndarray, deeplabcut: bool = False
+) -> Stored:
+    "From a tracker's rows. Every point gets each axis that any has, and other columns are named and left out."
+    others = [n for n, (*_, axis) in enumerate(columns) if axis not in _AXES and np.isfinite(values[:, n]).any()]
     named = {(animal, point, _AXES[axis]): n for n, (animal, point, axis) in enumerate(columns) if axis in _AXES}
     points = [(animal, point) for animal, point, axis in named if axis == "x"]
     axes = [axis for axis in ("x", "y", "z", "confidence") if any(axis == own for *_, own in named)]
@@ -58,20 +77,24 @@ def tracks(source: object, frames: np.ndarray, columns: Sequence[Column], values
     )
     by_point = values.reshape(len(values), len(points), -1)
     lost = (by_point[..., -1] < LOST) & np.isfinite(by_point[..., 0]) & ("confidence" in axes)
+    if deeplabcut and (filled := lost & _were_filled(by_point[..., -1])).any():
+        lost &= ~filled
+        notes.append("its points of likelihood 0.01 are taken for gaps that DeepLabCut filled, and are kept.")
     by_point[lost, :-1] = np.nan
     if lost.any():
         notes.append(
             f"up to {10 * math.ceil(10 * lost.mean())}% of its points have a confidence under {LOST}, and are missing."
         )
     names = ["/".join(name_key(part).replace("/", "|") for part in (*point, axis)) for point in points for axis in axes]
-    return Stored(values, names, notes=notes)
+    unused = [".".join(filter(None, columns[n])) for n in others]
+    return _name_unused(Stored(values, names, notes=notes), unused)
 
 
 def is_pose(columns: Sequence[str]) -> bool:
     "Whether these channels are those of `tracks`. No other table's names have a slash."
     return bool(columns) and "/" in columns[0]
 
-# %% ../../nbs/io/pose_files.ipynb #f916ca64
+# %% ../../nbs/io/pose_files.ipynb #48550a9c
 def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
     "`stored` with the `expected` channels, in their order."
     own, wanted = (list(dict.fromkeys(name.split("/")[0] for name in names)) for names in (stored.columns, expected))
@@ -91,9 +114,8 @@ def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
         raise InputError("{} lacks the point {}. It has {}.".format(source, *map(listing, points)))
     notes = [f"its animal '{animal}' is taken for '{other}'." for animal, other in renamed.items()]
     notes += [f"it has no animal {listing(absent)}, whose points are missing."] * bool(absent)
-    notes += ["it has points or confidences that were not expected, and those are left out."] * (
-        len(places) > len(expected)
-    )
+    if extra := sorted({name.split("/", 1)[1] for name in places.keys() - set(expected)}):
+        notes.append(f"{listing(extra)} is not in the run or the other files, and is left out.")
     notes += ["it has no confidences, which are missing values."] * (
         expected[-1].endswith("/confidence") > stored.columns[-1].endswith("/confidence")
     )
@@ -101,10 +123,10 @@ def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
     order = [places.get(name, -1) for name in expected]
     return replace(stored, values=values[:, order], columns=list(expected), notes=stored.notes + notes)
 
-# %% ../../nbs/io/pose_files.ipynb #3e3a4b8d
+# %% ../../nbs/io/pose_files.ipynb #5e67a7cb
 def _deeplabcut(source: object, frames: np.ndarray, headers: Sequence[Sequence[str]], values: np.ndarray) -> Stored:
     columns = [(header[-3] if len(header) > 3 else "", header[-2], header[-1].lower()) for header in headers]
-    return tracks(source, frames, columns, values)
+    return tracks(source, frames, columns, values, deeplabcut=True)
 
 
 def _numbers(source: object, cells: pd.DataFrame) -> np.ndarray:
@@ -113,34 +135,61 @@ def _numbers(source: object, cells: pd.DataFrame) -> np.ndarray:
         raise InputError(f"{source} row {cells.index[row]}: '{cells.iat[row, column]}' is not a number.")
     return numbers.to_numpy(float)
 
+# %% ../../nbs/io/pose_files.ipynb #5a7e9a9d
+_SLOT = re.compile(r"inst\d+\.")
+_ABOUT_ANIMALS = ("track", "frame_idx", "instance.score", "score", "track_score")
+_UNTRACKED = "a second animal with no track of its own. Run SLEAP's tracker."
 
+
+def _stack_slots(table: pd.DataFrame) -> pd.DataFrame:
+    "A row for each animal in each frame, from a table that has them side by side."
+    shared = table[[name for name in table if not _SLOT.match(name)]]
+    parts = []
+    for slot in dict.fromkeys(found[0] for name in table if (found := _SLOT.match(name))):
+        names = {name: name.removeprefix(slot) for name in table if name.startswith(slot)}
+        own = table[list(names)].rename(columns=names)
+        parts.append(own.dropna(how="all").join(shared))
+    return pd.concat(parts).sort_index(kind="stable")
+
+
+def _proofread(source: object, rows: pd.DataFrame, predicted: np.ndarray) -> pd.DataFrame:
+    "One row for each animal in each frame: the corrected one, if there is one."
+    if (twice := rows.assign(predicted=predicted).duplicated(["frame", "animal", "predicted"])).any():
+        raise InputError(f"{source} row {rows.index[twice][0]}: {_UNTRACKED}")
+    return rows.iloc[np.argsort(predicted, kind="stable")].drop_duplicates(["frame", "animal"])
+
+# %% ../../nbs/io/pose_files.ipynb #d28befea
 def _sleap_table(source: object, table: pd.DataFrame) -> Stored:
-    animals, names = table["track"].fillna("").astype(str).map(name_key), [name for name in table if "." in name]
-    names = [name for name in names if not name.startswith("instance.")]
-    rows = pd.DataFrame(_numbers(source, table[["frame_idx", *names]]), table.index, ["frame", *names]).assign(
-        animal=animals
-    )
+    names = [name for name in table if name.rpartition(".")[2] in _AXES and "." in name and name != "instance.score"]
+    unused = [name for name in table if name not in (*names, *_ABOUT_ANIMALS) and table[name].notna().any()]
+    animals = table["track"].astype("string").fillna("").map(name_key).to_numpy()
+    rows = pd.DataFrame(_numbers(source, table[["frame_idx", *names]]), table.index, ["frame", *names])
+    predicted = table.filter(["instance.score", "score"]).notna().any(axis=1).to_numpy()
     strays = (animals == "") & (animals != "").any()  # what SLEAP could give to no animal
-    rows = rows[~strays]
-    if (twice := rows.duplicated(["frame", "animal"])).any():
-        raise InputError(
-            f"{source} row {rows.index[twice][0]}: a second animal with no track of its own. Run SLEAP's tracker."
-        )
+    rows = _proofread(source, rows.assign(animal=animals)[~strays], predicted[~strays])
     order = sorted(rows["animal"].unique(), key=lambda name: (len(name), name))
     check_limit(str(source), "values in a pose file", rows["frame"].nunique() * len(order) * len(names))
     wide = rows.pivot(index="frame", columns="animal")[[(name, animal) for animal in order for name in names]]
     columns = [(animal, *name.rsplit(".", 1)) for name, animal in wide.columns]
     stored = tracks(source, wide.index.to_numpy(), columns, wide.to_numpy(np.float32))
-    stored.notes += [f"{strays.sum():,} rows have no track, and are left out."] * bool(strays.any())
-    return stored
+    if strays.any():
+        stored.notes.append(f"{strays.sum():,} rows have no track, and are left out.")
+    if (corrected := (~strays).sum() - len(rows)) > 0:
+        stored.notes.append(f"{corrected:,} predicted rows give way to corrected ones.")
+    return _name_unused(stored, unused)
 
-# %% ../../nbs/io/pose_files.ipynb #3050c977
+# %% ../../nbs/io/pose_files.ipynb #f56f08ad
 def table_tracks(source: object, table: pd.DataFrame, headers: list[list[str]]) -> Stored | None:
     "The tracks in numbered columns with these `headers`, if the table is a tracker's."
     headers = [[cell.strip() for cell in header] for header in headers]
     last = ["".join(header[-1:]).lower() for header in headers]
     if {"track", "frame_idx"} <= set(last) and any(name.endswith(".x") for name in last):
         return _sleap_table(source, table.set_axis(last, axis=1).dropna(how="all"))
+    if {"inst0.track", "frame_idx"} <= set(last):
+        stored = _sleap_table(source, _stack_slots(table.set_axis(last, axis=1)))
+        animals = dict.fromkeys(name.split("/")[0] or "one animal" for name in stored.columns)
+        stored.notes.append(f"its slots are regrouped by track, as {listing(animals)}.")
+        return stored
     if len(headers[-1]) < 2 or not {"x", "y"} <= set(last):
         return None
     kept = [column for column, name in enumerate(last) if name in _AXES]
@@ -150,7 +199,9 @@ def table_tracks(source: object, table: pd.DataFrame, headers: list[list[str]]) 
         return None
     counter = last.index("coords") if "coords" in last else 0
     frames = np.arange(len(table)) if counter in kept else _numbers(source, table.iloc[:, [counter]])[:, 0]
-    return _deeplabcut(source, frames, [headers[column] for column in kept], _numbers(source, table.iloc[:, kept]))
+    stored = _deeplabcut(source, frames, [headers[column] for column in kept], _numbers(source, table.iloc[:, kept]))
+    unused = [column for column in table if column not in (counter, *kept) and table[column].notna().any()]
+    return _name_unused(stored, [" ".join(filter(None, headers[column][-2:])) or "a column" for column in unused])
 
 # %% ../../nbs/io/pose_files.ipynb #d4028e6d
 class _PlainValues(pickle.Unpickler):
@@ -187,7 +238,7 @@ def _pandas_store(path: Path, group: h5py.Group) -> Stored:
         raise InputError(f"{path} is a pandas table, but not one of DeepLabCut's tracks. Save it as CSV.")
     return _deeplabcut(path, frames, headers, np.column_stack(values).astype(np.float32))
 
-# %% ../../nbs/io/pose_files.ipynb #28761b29
+# %% ../../nbs/io/pose_files.ipynb #fbaac976
 def _by_frame(path: Path, stored: h5py.Dataset, usual: list[str]) -> np.ndarray:
     axes = json.loads(stored.attrs["dims"]) if "dims" in stored.attrs else usual
     if "dims" not in stored.attrs and not stored.file.attrs.get("transpose", True):
@@ -197,12 +248,32 @@ def _by_frame(path: Path, stored: h5py.Dataset, usual: list[str]) -> np.ndarray:
     )
 
 
+def _change_places(points: np.ndarray) -> bool:
+    "Whether an animal of `(frames, animals, points, 2)` is ever nearer to where another just was than to where it was."
+    centres = np.ma.masked_invalid(points).mean(axis=2).filled(np.nan)
+    for animal in range(centres.shape[1]):
+        moved = np.linalg.norm(centres[1:, [animal]] - centres[:-1], axis=-1)  # (frames, animals)
+        if (moved < moved[:, [animal]]).any():
+            return True
+    return False
+
+
+def _has_tracker_marks(path: Path, file: h5py.File, animals: list[str]) -> bool:
+    "Whether anything shows that the tracks are a tracker's or a person's."
+    if "tracking_scores" in file and np.nan_to_num(_whole(path, file["tracking_scores"])).any():
+        return True
+    numbered = animals == [f"track_{n}" for n in range(len(animals))]
+    return any(animals) and not (numbered and "dims" in file["tracks"].attrs)
+
+# %% ../../nbs/io/pose_files.ipynb #e5d1c42c
 def _sleap_analysis(path: Path, file: h5py.File) -> Stored:
     points = _by_frame(path, file["tracks"], ["track", "xy", "node", "frame"]).astype(np.float32)
     scores = np.full(points.shape[:3], np.nan, np.float32)
     if "point_scores" in file:
         scores[:] = _by_frame(path, file["point_scores"], ["track", "node", "frame"])
     animals = _texts(path, file["track_names"]) if "track_names" in file else []
+    if not _has_tracker_marks(path, file, animals) and _change_places(points):
+        raise InputError(f"{path} has {_UNTRACKED} If you made its tracks by hand, give them names.")
     animals = animals or [f"track_{n}" for n in range(points.shape[1])]
     columns = [
         (animal, node, axis)
@@ -213,7 +284,7 @@ def _sleap_analysis(path: Path, file: h5py.File) -> Stored:
     values = np.concatenate([points, scores[..., None]], axis=3).reshape(len(points), len(columns))
     return tracks(path, np.arange(len(points)), columns, values)
 
-# %% ../../nbs/io/pose_files.ipynb #256dc016
+# %% ../../nbs/io/pose_files.ipynb #9dde8280
 def holds_tracks(file: h5py.File) -> bool:
     "Whether an HDF5 file is one video's tracks, and not features keyed by video."
     return {"tracks", "node_names"} <= set(file) or (len(file) > 0 and "pandas_type" in file[min(file)].attrs)
@@ -224,16 +295,29 @@ def read_tracks(path: Path) -> Stored:
     with h5py.File(path) as file:
         if "node_names" in file:
             return _sleap_analysis(path, file)
-        return _pandas_store(path, file["df_with_missing" if "df_with_missing" in file else min(file)])
+        key = "df_with_missing" if "df_with_missing" in file else min(file)
+        stored = _pandas_store(path, file[key])
+        if others := [other for other in file if other != key]:
+            stored.notes.append(f"only its table {key} is read, and not {listing(others)}.")
+        return stored
 
-# %% ../../nbs/io/pose_files.ipynb #af2f7683
+# %% ../../nbs/io/pose_files.ipynb #a5fccdf2
 def array_tracks(source: object, values: np.ndarray) -> Stored | None:
     "The tracks in an array, if it has such a shape."
     if values.ndim not in (3, 4) or values.shape[-1] not in (2, 3) or sum(size > 1 for size in values.shape) < 3:
         return None
     check_limit(str(source), "values in a pose file", values.size)
+    expected = "Tracks are read as (frames, animals, points, 2 or 3)"
+    if values.ndim == 4 and (values.shape[1] > len(values) or values.dtype == np.uint8):
+        raise InputError(
+            f"{source} holds {values.dtype} of shape {values.shape}, which is not a format that tcm reads. "
+            f"{expected}: save them so, as floats. Make a video of pictures."
+        )
     values = values.reshape(len(values), -1, *values.shape[-2:]).astype(np.float32)
     third = "z" if ((values[..., -1] < 0) | (values[..., -1] > 1.5)).any() else "confidence"
     axes = ["x", "y", third][: values.shape[-1]]
     columns = [(str(animal), str(point), axis) for animal, point in np.ndindex(values.shape[1:3]) for axis in axes]
-    return tracks(source, np.arange(len(values)), columns, values.reshape(len(values), -1))
+    stored = tracks(source, np.arange(len(values)), columns, values.reshape(len(values), -1))
+    if values.shape[1] > values.shape[2]:
+        stored.notes.append(f"it seems to have {values.shape[1]} animals of {values.shape[2]} points. {expected}.")
+    return stored

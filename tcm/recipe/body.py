@@ -6,10 +6,10 @@
 __all__ = ['Skeleton', 'length', 'body_length', 'velocity', 'root', 'direction', 'along_and_across', 'own_features',
            'social_features', 'picture_features', 'describe', 'BodyScaler']
 
-# %% ../../nbs/recipe/body.ipynb #cc859733
+# %% ../../nbs/recipe/body.ipynb #49197643
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from ..features import Clock, Features, Scaler, fill_gaps
 from ..io.pose_files import LOST
 
-# %% ../../nbs/recipe/body.ipynb #388be4c2
+# %% ../../nbs/recipe/body.ipynb #9a855f78
 @dataclass(frozen=True)
 class Skeleton:
     "Numbers of channels."
@@ -27,13 +27,14 @@ class Skeleton:
     front: Sequence[int] = (0,)  # The points that are nearer to the first end than to the second
     landmarks: Sequence[Sequence[int]] = ()  # (landmarks, axes): tracked things that are no animal
     others: Sequence[int] = ()  # These are passed on as they are
+    lost_below: float = LOST  # A confidence. It is 0 where the file's reader has blanked the lost points already
 
     def positions(self, values: np.ndarray) -> np.ndarray:
         "`(frames, animals, points, axes)`, with NaN for a point that was lost. Some trackers write zeros for one."
         positions = values[:, np.array(self.points)].astype(np.float32)
         lost = ~np.isfinite(positions).all(axis=-1) | (positions == 0).all(axis=-1)
         if self.confidences:
-            lost |= values[:, np.array(self.confidences)] < LOST
+            lost |= values[:, np.array(self.confidences)] < self.lost_below
         return np.where(lost[..., None], np.nan, positions)
 
 # %% ../../nbs/recipe/body.ipynb #54ee694c
@@ -125,7 +126,7 @@ def _filled(positions: np.ndarray) -> np.ndarray:
         )
     return filled
 
-# %% ../../nbs/recipe/body.ipynb #4dc6b84a
+# %% ../../nbs/recipe/body.ipynb #46b9ce3f
 def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: bool = False) -> Features:
     "One block of features for each animal, and then the other channels."
     values, rate = np.asarray(features.values), features.clock.rate
@@ -153,9 +154,9 @@ def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: boo
         parts.append(
             np.add.reduceat(joined, edges := np.arange(0, count, every)) / np.diff(edges, append=count)[:, None]
         )
-    return Features(
-        np.concatenate(parts, dtype=np.float32), Clock(rate / every, features.clock.offset), features.duration
-    )
+    clock = Clock(rate / every, features.clock.offset)
+    described = np.concatenate(parts, dtype=np.float32)
+    return replace(features, values=described, clock=clock, known_duration=features.duration)
 
 # %% ../../nbs/recipe/body.ipynb #c5c7a066
 @dataclass(frozen=True, kw_only=True)

@@ -90,7 +90,7 @@ def unnamed_skeleton(samples: Sequence[np.ndarray]) -> Skeleton | None:
     others = sorted(set(range(values.shape[1])) - {*points.ravel().tolist(), *after * sure})
     return Skeleton(points.tolist(), np.reshape(after, (count, -1)).tolist() if sure else (), others=others)
 
-# %% ../../nbs/recipe/skeleton.ipynb #6a5c1502
+# %% ../../nbs/recipe/skeleton.ipynb #65d6edee
 def named_skeleton(columns: Sequence[str], samples: Sequence[np.ndarray]) -> Skeleton:
     "For channels named `animal/point/axis`."
     bodies: dict[str, dict[str, list[int]]] = {}
@@ -102,7 +102,8 @@ def named_skeleton(columns: Sequence[str], samples: Sequence[np.ndarray]) -> Ske
     axes = animals.shape[2] - columns[-1].endswith("/confidence")
     landmarks = [own[:axes] for body in bodies.values() if tuple(sorted(body)) != usual for own in body.values()]
     sure = any(np.isfinite(sample[:, animals[..., axes:]]).any() for sample in samples)
-    return Skeleton(animals[..., :axes].tolist(), animals[..., -1].tolist() if sure else (), landmarks=landmarks)
+    confidences = animals[..., -1].tolist() if sure else ()
+    return Skeleton(animals[..., :axes].tolist(), confidences, landmarks=landmarks, lost_below=0)
 
 # %% ../../nbs/recipe/skeleton.ipynb #1d026e42
 def in_spanning_order(skeleton: Skeleton, samples: Sequence[np.ndarray]) -> Skeleton:
