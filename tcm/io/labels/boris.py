@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['beginnings', 'read_project', 'is_boris', 'read_boris']
 
-# %% ../../../nbs/io/labels/boris.ipynb #a2217ae5
+# %% ../../../nbs/io/labels/boris.ipynb #090123f0
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ import pandas as pd
 from ...core.errors import InputError, listing, reading
 from ...core.outputs import _is_ours
 from ...core.problems import Problem, noting
-from .columns import BLANKS, find_roles, read_seconds, role_of
+from .columns import BLANKS, find_roles, note_unused, read_seconds, role_of
 from .drafts import DETECTED, Stamp, as_draft, read_stamp
 from .events import event_kinds, pair_events
 from .table import IGNORE, WATCHED, Context, DurationOf, Labels, Row, join_labels
@@ -48,12 +48,14 @@ def _stamp(description: str, comments: Iterable[object], classes: Iterable[str] 
     detected = DETECTED in description or any(re.fullmatch(r"score [01]\.\d\d", str(text)) for text in comments)
     return read_stamp(description) or (Stamp("", sorted(classes), {}) if detected else None)
 
-# %% ../../../nbs/io/labels/boris.ipynb #876533b7
+# %% ../../../nbs/io/labels/boris.ipynb #02b08857
 def _project_events(where: str, observation: dict[str, Any], states: set[str], problems: list[Problem]) -> pd.DataFrame:
     events = pd.DataFrame(
         [event[:4] for event in observation["events"]], columns=["start", "subject", "label", "modifier"]
     )
     events = events.astype({"start": float}).assign(where=[f"{where} event {n + 1}" for n in events.index])
+    if (~events["modifier"].str.fullmatch(r"(None|\|)*")).any():
+        problems.append(Problem(where, "its modifiers are not used."))
     track = ["subject", "label", "modifier"]
     turn = events.sort_values("start", kind="stable").groupby(track).cumcount() % 2
     events["kind"] = turn.map({0: "START", 1: "STOP"}).where(events["label"].isin(states), "POINT")
@@ -116,8 +118,12 @@ def read_project(path: Path, project: dict[str, Any], context: Context) -> Label
             parts.append(as_draft(rows, stamp, as_written) if stamp else Labels.of(rows))
     return join_labels(parts)
 
-# %% ../../../nbs/io/labels/boris.ipynb #e4b93e82
+# %% ../../../nbs/io/labels/boris.ipynb #1a91548a
 _MEDIA = ("media_file_name", "media_file_path", "media_file")
+_BOOKKEEPING = (
+    "observation|description|source|time|coding|media|total|fps|"
+    "subject|behavior|status|start|stop|duration|image|frame|comment"
+)
 
 
 def is_boris(sheet: Sheet) -> bool:
@@ -142,7 +148,7 @@ def _column(sheet: Sheet, *keys: str, last: bool = False) -> pd.Series:
 def _above(sheet: Sheet, title: str) -> list[str]:
     return [row[1] for row in sheet.preamble if row[:1] == [title] and len(row) > 1]
 
-# %% ../../../nbs/io/labels/boris.ipynb #293e76bf
+# %% ../../../nbs/io/labels/boris.ipynb #f6306dae
 def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     "Each row's event, with what the row says of its observation."
     aggregated = {"start_s", "stop_s"} <= set(sheet.keys)
@@ -161,6 +167,7 @@ def _export_events(sheet: Sheet, context: Context) -> pd.DataFrame:
     events = events.assign(
         **{role: sheet.column(found[role]) if role in found else "" for role in ("rater", "split", "group")}
     )
+    note_unused(sheet, [*found.values(), *(n for n, key in enumerate(sheet.keys) if re.match(_BOOKKEEPING, key))])
     kinds = event_kinds(_column(sheet, "behavior_type", "status", last=True))
     if aggregated:
         return events.assign(point=kinds == "POINT", end=events["end"].mask(kinds == "POINT", events["start"]))
@@ -202,7 +209,7 @@ def _playlist(sheet: Sheet, events: pd.DataFrame, duration_of: DurationOf) -> di
         )
     return lengths
 
-# %% ../../../nbs/io/labels/boris.ipynb #84561116
+# %% ../../../nbs/io/labels/boris.ipynb #1d56856e
 def read_boris(sheet: Sheet, context: Context) -> Labels:
     "Either kind of export."
     parts = []
@@ -218,7 +225,7 @@ def read_boris(sheet: Sheet, context: Context) -> Labels:
         first, name = events.iloc[0], name or "".join(_above(sheet, "Observation id")[:1])
         with noting(sheet.problems, sheet.name):
             if not (lengths := _playlist(sheet, events, context.duration_of)):
-                sheet.problems.append(Problem(first["where"], f"the observation {name} has no video, and is left out."))
+                sheet.problems.append(Problem(f"{sheet.name} observation {name}", "left out, since it has no video."))
                 continue
             if np.isnan(offset := as_number(first["time_offset_s"] or "".join(above[:1]) or "0")):
                 raise InputError(f"{sheet.name}: the time offset of {name} is not a number of seconds.")

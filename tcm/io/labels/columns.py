@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['HEADERS', 'BLANKS', 'role_of', 'candidates', 'count_roles', 'named_column', 'find_roles', 'missing_role',
-           'describe_rows', 'frame_rate', 'time_units', 'read_seconds']
+           'note_unused', 'describe_rows', 'take_units', 'frame_rate', 'rates_by_video', 'time_units', 'read_seconds']
 
-# %% ../../../nbs/io/labels/columns.ipynb #f3a4ab7f
+# %% ../../../nbs/io/labels/columns.ipynb #5b9373c6
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ from .table import Context, LabelOptions
 from ..names import FILE_SUFFIX, match_names
 from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
-from ..times import COULD_BE_THOUSANDS, in_seconds, parse_times, split_unit
+from ..times import COULD_BE_THOUSANDS, as_number, in_seconds, parse_times, split_unit
 
 # %% ../../../nbs/io/labels/columns.ipynb #d21812e0
 HEADERS = {
@@ -113,11 +113,12 @@ def count_roles(keys: list[str], chosen: Mapping[str, str]) -> int:
     named = {role for role, name in chosen.items() if header_key(name) in keys}
     return len(({role_of(key)[0] for key in keys} | named) - {""})
 
-# %% ../../../nbs/io/labels/columns.ipynb #aba9f140
+# %% ../../../nbs/io/labels/columns.ipynb #6db556d2
 def named_column(sheet: Sheet, name: str) -> int:
     "The position of the column that the user calls `name`."
-    if name in sheet.header or header_key(name) in sheet.keys:
-        return sheet.header.index(name) if name in sheet.header else sheet.keys.index(header_key(name))
+    keys = [header_key(text) for text in sheet.header]
+    if name in sheet.header or header_key(name) in keys:
+        return sheet.header.index(name) if name in sheet.header else keys.index(header_key(name))
     raise InputError(f"{sheet.name} has no column named {name}. Its columns are {listing(sheet.header, 30)}.")
 
 
@@ -130,7 +131,7 @@ def _agree(sheet: Sheet, first: int, second: int) -> bool:
     seconds = [in_seconds(numbers.iloc[:, k], sheet.column(n), unit) for k, (n, unit) in enumerate(units.items())]
     return units[first] != units[second] and np.allclose(seconds[0], seconds[1], atol=0.01, rtol=0)
 
-# %% ../../../nbs/io/labels/columns.ipynb #eab4bfa6
+# %% ../../../nbs/io/labels/columns.ipynb #53a14c50
 def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = ()) -> dict[str, int]:
     "The position of the column for each role that has one."
     if unknown := [role for role in chosen if role not in HEADERS]:
@@ -158,19 +159,60 @@ def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = 
 def missing_role(sheet: Sheet, role: str) -> InputError:
     "The refusal of a table that lacks `role`."
     headless = parse_times(pd.DataFrame([sheet.header])).notna().any(axis=None)
-    found = (
-        "It seems to have no header: add `video,label,start,end`. Its first row is" if headless else "Its columns are"
-    )
+    if headless:
+        fix = "Add one that says what each column is, with names such as `video,label,start,end`."
+        return InputError(f"{sheet.name} seems to have no header. Its first row is {listing(sheet.header, 30)}. {fix}")
     fix = f"Name one with --column {role.split()[0]}=NAME."
-    return InputError(f"{sheet.name} has no {role} column. {found} {listing(sheet.header, 30)}. {fix}")
+    return InputError(f"{sheet.name} has no {role} column. Its columns are {listing(sheet.header, 30)}. {fix}")
 
-# %% ../../../nbs/io/labels/columns.ipynb #2d4cbfa0
-_ENDINGS = ("labels", "label", "annotations", "annotation", "events", "gt", "phase", "tool", "timestamp")
+# %% ../../../nbs/io/labels/columns.ipynb #196ed4a7
+BLANKS = ["", "NA", "NaN", "nan", "N/A", "-", "None", "null"]
+_OURS = {
+    "video",
+    "label",
+    "start",
+    "end",
+    "split",
+    "rater",
+    "subject",
+    "group",
+    "moment",
+    "from_model",
+    "score",
+    "sha256",
+}
 
 
-def _names_videos(sheet: Sheet, position: int, known: Collection[str]) -> bool:
+def note_unused(sheet: Sheet, used: Collection[int]) -> None:
+    "Name the columns that hold data, other than those at the `used` positions."
+    unused = [
+        text or f"column {n + 1}"
+        for n, text in enumerate(sheet.header)
+        if n not in used and (text or n > 0) and not sheet.column(n).isin(BLANKS).all()
+    ]
+    if unused and not _OURS.issuperset(sheet.header):
+        sheet.problems.append(Problem(sheet.name, f"these columns are not used: {listing(unused, 12)}."))
+
+# %% ../../../nbs/io/labels/columns.ipynb #a71aeeb9
+_ENDINGS = (
+    "labels",
+    "label",
+    "annotations",
+    "annotation",
+    "events",
+    "gt",
+    "phase",
+    "tool",
+    "timestamp",
+    "no.focal.subject",
+)
+
+
+def _names_videos(sheet: Sheet, position: int, own: str, known: Collection[str]) -> bool:
     values, key = [text for text in sheet.column(position)[:1000].unique() if text], sheet.keys[position]
     if any(map(FILE_SUFFIX.search, values)) or (key in ("observation", "session") and len(values) > 1):
+        return True
+    if key == "observation" and values and own not in values and not match_names([own], known):
         return True
     if not parse_times(pd.DataFrame([values], dtype=str)).notna().all(axis=None):
         return bool(match_names(values, known))
@@ -179,33 +221,50 @@ def _names_videos(sheet: Sheet, position: int, known: Collection[str]) -> bool:
     return not counts and len(match_names(values, known)) == len(values)
 
 
-def _own_video(sheet: Sheet, path: Path, known: Collection[str]) -> str:
+def _own_video(sheet: Sheet, path: Path, known: Collection[str]) -> tuple[str, str]:
+    "The one video of a table with no video column, and where its name is from."
     short = re.sub(rf"(?i)(^|[-_. ])({'|'.join(_ENDINGS)})$", "", path.stem)
     choices = [name for name in (sheet.title, path.stem, short or path.absolute().parent.name) if name]
+    matched = [name for name in choices if match_names([name], known)]
+    above = [row[1] for row in sheet.preamble if len(row) > 1 and role_of(header_key(row[0]))[0] == "video"]
+    for name in above:
+        if match_names([name], known) or (FILE_SUFFIX.search(name) and not matched):
+            return name, "the name above the header"
     # `day1/labels.csv` keeps its folder, so that `day2/labels.csv` is not taken for the same video.
     usual = sheet.title or short or f"{path.absolute().parent.name}/{path.stem}"
-    return next((name for name in choices if match_names([name], known)), usual)
+    return next(iter(matched), usual), "the file's own name"
 
-# %% ../../../nbs/io/labels/columns.ipynb #9b4f7a6b
+# %% ../../../nbs/io/labels/columns.ipynb #42761c37
 def describe_rows(sheet: Sheet, roles: Mapping[str, int], path: Path, context: Context) -> pd.DataFrame:
     "The `where`, `video`, `label`, `split`, `rater`, `subject` and `group` of each row. Notes go to the sheet."
     texts = ("video", "label", "split", "rater", "subject", "group")
     rows = pd.DataFrame({"where": sheet.places()})
     rows = rows.assign(**{role: names(sheet.column(roles[role])) if role in roles else "" for role in texts})
     if "video" not in roles:
+        own, source = _own_video(sheet, path, context.known)
         for position in range(len(sheet.header)) if "video" not in context.options.columns else []:
-            if _names_videos(sheet, position, context.known):
+            if _names_videos(sheet, position, own, context.known):
                 option = shlex.quote(f"video={sheet.header[position]}")
                 advice = f"If so, pass --column {option}, and if not, --column video="
                 raise InputError(f"{sheet.name}: {sheet.header[position]} seems to name the videos. {advice}")
-        rows["video"] = _own_video(sheet, path, context.known)
-        sheet.problems.append(Problem(sheet.name, "there is no video column, so the file's own name is the video's."))
+        rows["video"] = own
+        sheet.problems.append(Problem(sheet.name, f"there is no video column, so {source} is the video's."))
     for where in rows["where"][rows[list(texts)].isin(['"', "''", "〃", "”"]).any(axis=1)]:
         sheet.problems.append(Problem(where, "a ditto or quotation mark stands for a name. Write it out.", True))
     return rows
 
-# %% ../../../nbs/io/labels/columns.ipynb #13a6384a
-BLANKS = ["", "NA", "NaN", "nan", "N/A", "-", "None", "null"]
+# %% ../../../nbs/io/labels/columns.ipynb #396ded6c
+def take_units(sheet: Sheet) -> None:
+    "Move a row of units from under the header into its keys."
+    if len(sheet.cells) < 2 or sheet.cells.iloc[0].str.contains("[0-9]").any():
+        return
+    keys = sheet.keys
+    for position, (text, below) in enumerate(zip(sheet.cells.iloc[0], sheet.cells.iloc[1])):
+        meaning, unit = split_unit(f"time_{header_key(text)}")
+        if unit and meaning == "time" and not np.isnan(as_number(below)):
+            keys[position] += f"_{header_key(text)}"
+    if keys != sheet.keys:
+        sheet.cells = sheet.cells.iloc[1:].set_axis(keys, axis=1)
 
 
 def frame_rate(sheet: Sheet, roles: Mapping[str, int], context: Context) -> float | pd.Series:
@@ -214,6 +273,12 @@ def frame_rate(sheet: Sheet, roles: Mapping[str, int], context: Context) -> floa
     if context.options.fps is None and not (own > 0).any():
         raise InputError(f"{sheet.name} counts frames. Give their frame rate with --fps.")
     return own.where(own > 0, context.options.fps or np.nan) if (own > 0).any() else float(context.options.fps or 0)
+
+
+def rates_by_video(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame, context: Context) -> dict[str, float]:
+    "The rate at which each video's frames are counted."
+    rates = rows.assign(fps=frame_rate(sheet, roles, context)).groupby("video")["fps"].first()
+    return rates.dropna().to_dict()
 
 
 def time_units(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], options: LabelOptions) -> dict[str, str]:
@@ -230,7 +295,7 @@ def time_units(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], option
         raise InputError(f"{sheet.name}: one of its start and duration is in {stated}. Give the other's with --unit.")
     return {role: unit or given or stated for role, unit in units.items()}
 
-# %% ../../../nbs/io/labels/columns.ipynb #e10f81ed
+# %% ../../../nbs/io/labels/columns.ipynb #a85ed401
 def read_seconds(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], context: Context) -> pd.DataFrame:
     "The `wanted` roles' columns in seconds. A cell that is no time is NaN, and goes to the sheet's problems."
     texts = pd.DataFrame({role: sheet.column(roles[role]) for role in wanted})
@@ -239,9 +304,11 @@ def read_seconds(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], cont
     for role, unit in units.items():
         times[role] = in_seconds(times[role], texts[role], unit)
         unclear = texts[role][times[role].isna() & ~texts[role].isin(BLANKS)]
+        quoted = set(unclear.unique()[:3])  # so that a column of bad cells makes few messages
         for row, text, thousands in zip(unclear.index, unclear, unclear.str.match(COULD_BE_THOUSANDS)):
             why = "may have a thousands separator" if thousands else "is not clearly a time"
-            message = f"the {role} '{text}' {why}. Write it as 1234.5 or 20:34.5."
+            cell = f"the {role} '{text}'" if text in quoted else f"the {role}"
+            message = f"{cell} {why}. Write it as 1234.5 or 20:34.5."
             sheet.problems.append(Problem(f"{sheet.name} row {row}", message, True))
         if unit == "frames":
             times[role] = times[role].where(

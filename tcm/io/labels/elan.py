@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'read_elan']
 
-# %% ../../../nbs/io/labels/elan.ipynb #d8977e11
+# %% ../../../nbs/io/labels/elan.ipynb #b91fd48a
 import json
 import re
 from collections import defaultdict
@@ -24,6 +24,7 @@ from ...core.problems import Problem, noting
 from .drafts import Stamp, as_draft, read_stamp
 from .table import Context, LabelOptions, Labels, Row, as_marks, as_table, join_labels
 from ..names import match_names, name_key
+from ..sheets import unknown_format
 
 # %% ../../../nbs/io/labels/elan.ipynb #cc813fac
 Span = tuple[float, float]
@@ -148,7 +149,7 @@ def _chosen(table: pd.DataFrame, options: LabelOptions) -> pd.Series:
     "Whether each row is in a tier that is to be read."
     return table["title"].isin(["", *options.tiers]) | (not options.tiers)
 
-# %% ../../../nbs/io/labels/elan.ipynb #903b0e20
+# %% ../../../nbs/io/labels/elan.ipynb #9c020fd0
 def _stamp(root: Any) -> Stamp | None:
     stamp = read_stamp(root.findtext("HEADER/PROPERTY[@NAME='tcm']", ""))
     if stamp or root.get("AUTHOR") != "tcm":
@@ -162,6 +163,8 @@ def _read_file(path: Path, name: str, context: Context) -> Labels:
     check_limit(path, "bytes in a table", path.stat().st_size)
     root = ElementTree.parse(path).getroot()
     titles = [tier.attrib["TIER_ID"] for tier in root.iter("TIER")]
+    if root.tag != "ANNOTATION_DOCUMENT" and not titles:
+        raise unknown_format(path, "XML of another kind")
     if missing := [title for title in context.options.tiers if title not in titles]:
         raise InputError(f"{path} has no tier named {listing(missing)}. It has {listing(titles)}.")
     linked = sorted(root.iter("MEDIA_DESCRIPTOR"), key=lambda item: item.get("MIME_TYPE", "").startswith("audio"))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['as_tasks', 'read_label_studio']
 
-# %% ../../../nbs/io/labels/label_studio.ipynb #10cc4958
+# %% ../../../nbs/io/labels/label_studio.ipynb #5f569b0b
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -57,7 +58,7 @@ def _spans(value: dict[str, Any], fps: float | None) -> Iterator[tuple[str, floa
     if {"start", "end", "labels"} <= value.keys():
         yield from ((label, float(value["start"]), float(value["end"])) for label in value["labels"] or [""])
 
-# %% ../../../nbs/io/labels/label_studio.ipynb #05916f31
+# %% ../../../nbs/io/labels/label_studio.ipynb #f0b5e23b
 def _annotations(task: dict[str, Any], options: LabelOptions) -> tuple[dict[str, list[Any]], int]:
     "Each rater's results, and how many annotations are passed over."
     done = [annotation for annotation in task["annotations"] if not annotation.get("was_cancelled")]
@@ -86,12 +87,15 @@ def read_label_studio(path: Path, tasks: list[dict[str, Any]], options: LabelOpt
                 )
             for rater, results in by_rater.items():
                 spans = [
-                    list(_spans(result.get("value", {}), float(own_rate) if own_rate else options.fps))
+                    list(_spans(result.get("value", {}), float(Fraction(str(own_rate))) if own_rate else options.fps))
                     for result in results
                 ]
                 if not all(spans):
                     problems.append(
-                        Problem(where, f"{spans.count([])} of its results have no stretch of time, and are left out.")
+                        Problem(
+                            f"{where} ({spans.count([])} of {len(spans)})",
+                            "its results that have no stretch of time are left out.",
+                        )
                     )
                 rows += [Row(where, video, rater=rater)] * (any(spans) or not results)
                 rows += [Row(where, video, *span, rater=rater) for found in spans for span in found]

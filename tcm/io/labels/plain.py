@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_table', 'json_sheet']
 
-# %% ../../../nbs/io/labels/plain.ipynb #daf0c536
+# %% ../../../nbs/io/labels/plain.ipynb #57938d09
 import re
 import shlex
 from collections.abc import Mapping
@@ -23,14 +23,26 @@ from tcm.io.labels.columns import (
     find_roles,
     missing_role,
     named_column,
+    note_unused,
+    rates_by_video,
     read_seconds,
     role_of,
     time_units,
 )
 from .events import event_kinds, pair_events, status_column
-from .frames import FRAME_ROLES, flag_columns, join_frames, read_flags, spacing
-from .table import Context, Labels
-from ..sheets import Sheet, header_key
+from .frame_times import to_own_frames
+from tcm.io.labels.frames import (
+    FRAME_ROLES,
+    coverage,
+    flag_columns,
+    is_background,
+    is_complete,
+    join_frames,
+    read_flags,
+    spacing,
+)
+from .table import Context, Labels, join_labels
+from ..sheets import Sheet, header_key, unknown_format
 from ..times import parse_times, split_unit
 
 # %% ../../../nbs/io/labels/plain.ipynb #381913e0
@@ -93,10 +105,11 @@ def _check_points(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) ->
             "If the rows are point events, pass --point-length."
         )
 
-# %% ../../../nbs/io/labels/plain.ipynb #5482b842
+# %% ../../../nbs/io/labels/plain.ipynb #5bacc35f
 def _from_moments(
     sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame, status: int | None, context: Context
-) -> pd.DataFrame:
+) -> tuple[Labels, float]:
+    "The rows as actions, and the seconds between them if they are frames."
     timed = rows["start"].notna()
     if (events := _kinds(sheet, rows, status)) is not None:
         unknown = events["where"][events["kind"].isna() & timed]
@@ -104,15 +117,18 @@ def _from_moments(
         paired = pair_events(
             events[timed].dropna(subset="kind"), ["video", "rater", "subject", "label"], sheet.problems
         )
-        return pd.concat([rows[~timed].assign(point=False), paired])
+        return Labels.of(pd.concat([rows[~timed].assign(point=False), paired])), 0
     step, even = spacing(rows)
     if context.options.point_length is not None:
-        return rows.assign(end=rows["start"], point=True)
+        return Labels.of(rows.assign(end=rows["start"], point=True)), 0
     if even and step < 1.001 and (len(rows) >= 10 or step < 0.21 or sheet.keys[roles.get("time", 0)] == "frame"):
         sheet.problems.append(Problem(sheet.name, "read as a row for each frame."))
-        return pd.concat([rows[~timed], join_frames(rows[timed], step)])
+        labels = Labels.of(pd.concat([rows[~timed], join_frames(rows[timed], step)]))
+        if rows["label"].nunique() > 1 and is_complete(rows, is_background(rows["label"][timed]), step):
+            labels = join_labels([labels, coverage(rows, step)])
+        return labels, step
     _check_points(sheet, roles, rows)
-    return rows.assign(end=rows["start"], point=True)
+    return Labels.of(rows.assign(end=rows["start"], point=True)), 0
 
 # %% ../../../nbs/io/labels/plain.ipynb #7f9295ce
 def _class_columns(sheet: Sheet, chosen: Mapping[str, str]) -> list[int]:
@@ -156,7 +172,7 @@ def _time_roles(sheet: Sheet, roles: dict[str, int], paired: bool) -> list[str]:
         raise missing_role(sheet, "end or duration")
     return [first, *second]
 
-# %% ../../../nbs/io/labels/plain.ipynb #67dcd035
+# %% ../../../nbs/io/labels/plain.ipynb #f3e252d9
 def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, context: Context) -> None:
     "Say so where times that name no unit may well not be seconds."
     if any(time_units(sheet, roles, list(times), context.options).values()) or not (times > 0).any(axis=None):
@@ -165,7 +181,9 @@ def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, con
         bool((times.fillna(0) % 1 == 0).all(axis=None))
         and not sheet.column(roles[times.columns[0]]).str.contains(":").any()
     )
-    if whole and (context.options.fps or times.max(axis=None) > 20_000):
+    # Stretches of frames often begin one after the end of the last.
+    in_frames = "end" in times and len(times) > 1 and (times.iloc[:, 0] - times["end"].shift())[1:].eq(1).all()
+    if whole and (in_frames or context.options.fps or "fps" in roles or times.max(axis=None) > 20_000):
         sheet.problems.append(Problem(sheet.name, "its times are read as seconds. If they are not, pass --unit."))
     if {"end", "duration"} <= roles.keys():
         stated = parse_times(sheet.cells.iloc[:, [roles["duration"]]], sheet.delimiter).iloc[:, 0]
@@ -173,13 +191,21 @@ def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, con
             raise InputError(f"{sheet.name}: its durations say that its times are milliseconds. If so, pass --unit.")
 
 
-def _are_points(sheet: Sheet) -> pd.Series:
-    kinds = [
-        event_kinds(sheet.column(n)) == "POINT" for n, key in enumerate(sheet.keys) if re.search("type|status", key)
-    ]
-    return pd.concat([pd.Series(False, sheet.cells.index), *kinds], axis=1).any(axis=1)
+def _counts_frames(sheet: Sheet, roles: Mapping[str, int], wanted: list[str], context: Context) -> bool:
+    "Whether every time is a frame's number."
+    units = time_units(sheet, roles, wanted, context.options)
+    return all(
+        unit == "frames" and not sheet.column(roles[role]).str.contains(":").any() for role, unit in units.items()
+    )
 
-# %% ../../../nbs/io/labels/plain.ipynb #1da12c3c
+
+def _point_columns(sheet: Sheet) -> dict[int, pd.Series]:
+    "For each column that calls some rows point events, which rows."
+    typed = [n for n, key in enumerate(sheet.keys) if re.search("type|status", key)]
+    points = {n: event_kinds(sheet.column(n)) == "POINT" for n in typed}
+    return {n: rows for n, rows in points.items() if rows.any()}
+
+# %% ../../../nbs/io/labels/plain.ipynb #894a7200
 def _with_our_columns(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) -> pd.DataFrame:
     if "from_model" in roles:
         said = sheet.column(roles["from_model"]).str.casefold()
@@ -191,7 +217,13 @@ def _with_our_columns(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame
         rows = rows.assign(moment=moment.where(centred), point=rows["point"] | centred)
     return rows
 
-# %% ../../../nbs/io/labels/plain.ipynb #00526175
+
+def _without_blank_codes(sheet: Sheet, rows: pd.DataFrame) -> pd.DataFrame:
+    blank = (rows["label"] == "") & rows["start"].notna()
+    sheet.problems += [Problem(where, "left out, because it has no label.") for where in rows["where"][blank]]
+    return rows.assign(start=rows["start"].mask(blank), end=rows["end"].mask(blank))
+
+# %% ../../../nbs/io/labels/plain.ipynb #ab1e4c12
 def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     "A sheet in any of these layouts."
     chosen = context.options.columns
@@ -208,19 +240,29 @@ def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     times = _undo_hours(sheet, roles, times, rows["video"], context)
     rows["label"] = rows["label"].mask(rows["label"].isin(BLANKS) & times.isna().all(axis=1), "")  # as R writes nothing
     rows["start"] = times[wanted[0]]
+    points = _point_columns(sheet)
     if len(wanted) == 1:
-        rows = _from_moments(sheet, roles, rows, status, context)
+        labels, step = _from_moments(sheet, roles, rows, status, context)
     else:
         rows["end"] = times["end"] if "end" in times else rows["start"] + times["duration"]
-        rows["point"] = _are_points(sheet)
+        rows["point"] = pd.DataFrame(points, rows.index).any(axis=1)
         rows["end"] = rows["end"].mask(rows["point"] & rows["end"].isna(), rows["start"])
         rows = _with_our_columns(sheet, roles, rows)
-    refused = [problem.where for problem in sheet.problems if problem.fatal]
+        labels = Labels.of(_without_blank_codes(sheet, rows) if "label" in chosen else rows)
+        step = 0
     used = [role for role in ("video", "label", *wanted, "split", "rater", "subject", "group") if role in roles]
-    columns_read = ", ".join(f"{role}={sheet.header[roles[role]]}" for role in used)
-    return Labels.of(rows[~rows["where"].isin(refused)], problems=sheet.problems, columns=[columns_read])
+    labels.columns = [", ".join(f"{role}={sheet.header[roles[role]]}" for role in used)]
+    refused = [problem.where for problem in sheet.problems if problem.fatal]
+    labels.table = labels.table[~labels.table["where"].isin(refused)]
+    used += [role for role in ("unit", "from_model", "moment") if role in roles]
+    if _counts_frames(sheet, roles, wanted, context):
+        to_own_frames(labels, rates_by_video(sheet, roles, rows, context), context, step)
+        used += ["fps"] if "fps" in roles else []
+    note_unused(sheet, [*(roles[role] for role in used), *points, *([] if status is None else [status])])
+    labels.problems = sheet.problems + labels.problems
+    return labels
 
-# %% ../../../nbs/io/labels/plain.ipynb #9bfa6302
+# %% ../../../nbs/io/labels/plain.ipynb #9b334add
 def json_sheet(path: Path, items: list[dict[str, Any]]) -> Sheet:
     "The objects as rows, numbered from 1."
     for item in items:
@@ -233,6 +275,8 @@ def json_sheet(path: Path, items: list[dict[str, Any]]) -> Sheet:
             for item in items
             for one in (item[key] if isinstance(item.get(key), list) and item[key] else [item.get(key)])
         ]
+        if any(isinstance(item[key], dict) for item in items):
+            raise unknown_format(path, "JSON whose labels are objects")
 
     def text(value: Any) -> str:
         return "" if value is None else str(value).strip()

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['name_of', 'read_labels', 'load_truth']
 
-# %% ../../../nbs/io/labels/read.ipynb #5720b5c5
+# %% ../../../nbs/io/labels/read.ipynb #c95ed22a
+import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -15,25 +16,35 @@ from typing import Any
 
 import pandas as pd
 
-from ...core.errors import InputError, reading
+from ...core.errors import listing, reading
 from ...core.files import find_files, is_stored, read_config, walk
 from ...core.problems import Problem, noting
 from .benchmarks import is_charades, is_thumos, read_charades, read_database, read_thumos
 from .boris import is_boris, read_boris, read_project
-from .columns import count_roles
+from .columns import count_roles, role_of, take_units
 from .elan import read_elan
 from .frames import apply_bundles, flag_columns, holds_names, read_names
 from .label_studio import as_tasks, read_label_studio
 from .plain import json_sheet, read_table
-from .table import Context, DurationOf, LabelOptions, Labels, join_labels
+from .table import Context, DurationOf, FrameTimesOf, LabelOptions, Labels, join_labels
 from .validation import validate
 from .via import is_via_csv, read_via, read_via_csv
+from ..names import FILE_SUFFIX
 from ..presets import detection_preset
-from ..sheets import OTHER_WORKBOOKS, WORKBOOK_SUFFIXES, Sheet, read_sheets, read_text, text_sheets
+from tcm.io.sheets import (
+    OTHER_WORKBOOKS,
+    WORKBOOK_SUFFIXES,
+    Sheet,
+    header_key,
+    read_sheets,
+    read_text,
+    text_sheets,
+    unknown_format,
+)
 from ..splits import SPLITS
 from ..times import parse_times
 
-# %% ../../../nbs/io/labels/read.ipynb #cbc4c3c5
+# %% ../../../nbs/io/labels/read.ipynb #1f70a285
 _DETECTIONS = "left out, because it holds detections, which are not truth. To use it, give it as the one label file."
 
 
@@ -52,7 +63,9 @@ def _is_scored(sheet: Sheet) -> bool:
 
 def _read_sheets(path: Path, sheets: list[Sheet], context: Context, in_folder: bool) -> Iterator[Labels]:
     if not sheets:
-        raise InputError(f"{path} has no header. Add `video,label,start,end`.")
+        raise unknown_format(path, "a file with no header")
+    for sheet in sheets:
+        take_units(sheet)
     tables = [
         not sheet.hidden and (_rank(sheet.keys, context.options) > 1 or bool(flag_columns(sheet))) for sheet in sheets
     ]
@@ -73,56 +86,114 @@ def _read_sheets(path: Path, sheets: list[Sheet], context: Context, in_folder: b
         labels.table["observation"] = sheet.title + " " + labels.table["observation"]
         yield labels
 
-# %% ../../../nbs/io/labels/read.ipynb #fdfdeb7b
+# %% ../../../nbs/io/labels/read.ipynb #7d9f1fbc
+def _depth(value: Any) -> int:
+    "How many lists and objects lie inside one another."
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _are_rows(value: Any) -> bool:
+    "Whether `value` is a list of objects that are flat, or that have a time."
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        return False
+    keys = {header_key(key) for item in value for key in item}
+    return "segment" in keys or any(role_of(key)[0] in ("start", "time") for key in keys) or _depth(value) <= 2
+
+
+def _json_rows(path: Path, content: Any) -> list[dict[str, Any]]:
+    "A list of rows, an object with one such list, or an object with one for each video or split."
+    if content and _are_rows(content):
+        return content
+    fields = content if isinstance(content, dict) else {}
+    roles = {key: role_of(header_key(key))[0] for key in fields}
+    lists = [key for key, value in fields.items() if value and _are_rows(value)]
+    rivals = [key for key, value in fields.items() if _depth(value) > 1 or (value == {} and roles[key] == "label")]
+    if len(lists) == 1 and rivals == lists:
+        said_once = {key: fields[key] for key in fields if roles[key] in ("video", "fps", "unit") and key not in lists}
+        return [said_once | row for row in fields[lists[0]]]
+    alike = len(lists) > 1 and len(set.intersection(*(set(fields[key][0]) for key in lists))) > 1
+    if alike and all(map(_are_rows, fields.values())):
+        column = "split" if SPLITS.keys() >= fields.keys() else "video"
+        return [{column: key, **row} for key, found in fields.items() for row in found or [{}]]
+    raise unknown_format(path, "JSON of an unknown shape")
+
+# %% ../../../nbs/io/labels/read.ipynb #ebeac3a8
+def _read_detections(path: Path, results: dict[str, Any], context: Context) -> Iterator[Labels]:
+    nothing = [dict.fromkeys(["label", "start", "end"])] if context.as_results else []
+    rows = [{"video": video, **row} for video, found in results.items() for row in found or nothing]
+    for labels in _read_sheets(path, [json_sheet(path, rows)], context, in_folder=False) if rows else []:
+        labels.table["from_model"] = True
+        yield labels
+
+
 def _read_json(path: Path, content: Any, context: Context, in_folder: bool) -> Iterator[Labels]:
-    keys = content.keys() if isinstance(content, dict) else set()
-    lists = [content] if isinstance(content, list) else [value for value in content.values() if isinstance(value, list)]
-    items = (
-        [[content]] if {"data", "annotations"} <= keys else [own for own in lists if own and isinstance(own[0], dict)]
-    )
-    detections = "results" in keys and isinstance(content["results"], dict)
-    if {"observations", "behaviors_conf"} <= keys:
+    fields = content if isinstance(content, dict) else {}
+    entries = [value if isinstance(value, dict) else {} for value in fields.values()]
+    items = content if isinstance(content, list) else fields.get("tasks", [content])
+    if {"observations", "behaviors_conf"} <= fields.keys():
         yield read_project(path, content, context)
-    elif {"metadata", "view"} <= keys:
+    elif {"metadata", "view", "attribute"} <= fields.keys():
         yield read_via(path, content, context.options)
-    elif detections and in_folder:
-        yield _left_out(path, _DETECTIONS)
-    elif detections:
-        nothing: list[dict[str, Any]] = [dict.fromkeys(["label", "start", "end"])] if context.as_results else []
-        rows = [{"video": video, **row} for video, found in content["results"].items() for row in found or nothing]
-        for labels in _read_sheets(path, [json_sheet(path, rows)], context, in_folder):
-            labels.table["from_model"] = True
-            yield labels
-    elif "database" in keys or (keys and all(isinstance(value, dict) for value in content.values())):
+    elif isinstance(fields.get("results"), dict) and all(map(_are_rows, content["results"].values())):
+        yield from [_left_out(path, _DETECTIONS)] if in_folder else _read_detections(path, content["results"], context)
+    elif "database" in fields or (all(entries) and any({"annotations", "actions"} & set(entry) for entry in entries)):
         yield read_database(path, content, context.options)
-    elif len(items) > 1 and len(lists) == len(keys):  # a list of rows for each video
-        rows = [{"video": video, **row} for video, found in content.items() for row in found or [{}]]
-        yield from _read_sheets(path, [json_sheet(path, rows)], context, in_folder)
-    elif len(items) != 1:
-        raise InputError(
-            f"{path} is not a list of rows, ActivityNet-style labels, or a file of BORIS, VIA 3 or Label Studio."
-        )
-    elif tasks := as_tasks(items[0]):
+    elif all(isinstance(item, dict) for item in items) and (tasks := as_tasks(items)):
         yield read_label_studio(path, tasks, context.options)
-    else:  # what is said once, above the rows, holds for each
-        shared = {
-            key: content[key]
-            for key in keys
-            if key in ("video", "video_id", "video_name", "file", "filename", "fps", "unit", "time_unit")
-        }
-        yield from _read_sheets(path, [json_sheet(path, [shared | row for row in items[0]])], context, in_folder)
+    elif not (in_folder and "rate" in fields and _depth(content) == 1):  # that is a feature file's clock
+        yield from _read_sheets(path, [json_sheet(path, _json_rows(path, content))], context, in_folder)
 
-# %% ../../../nbs/io/labels/read.ipynb #2d08b8a3
+# %% ../../../nbs/io/labels/read.ipynb #90689127
 _JSON = (".json", ".boris", ".boris.gz")
+_TEXT = (".csv", ".tsv", ".txt")
 
 
+def _check_kind(path: Path, encoding: str | None) -> None:
+    "Refuse what is neither JSON nor plain text."
+    with reading(path, "labels"), path.open("rb") as file:
+        head = file.read(4096).removeprefix(codecs.BOM_UTF8)
+    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or "16" in (encoding or "")
+    if head.startswith(b"PK\x03\x04"):
+        raise unknown_format(path, "a zip archive")
+    if re.search(rb"[\x01-\x08]", head) and not wide:
+        raise unknown_format(path, "a binary file")
+    if re.match(rb"\s*<[?!\w][^\t]*?>\s*<", head):
+        raise unknown_format(path, "XML")
+    if path.suffix.lower() not in (*_JSON, *_TEXT, ".tab", ".dat", ""):
+        raise unknown_format(path, f"a {path.suffix} file")
+
+
+def _text_tables(path: Path, text: str, options: LabelOptions) -> list[Sheet]:
+    lines = {
+        number: line for number, line in enumerate(text.split("\n", 100_000), 1) if line.strip() and line[0] != "\\"
+    }
+    if lines and all(re.fullmatch(r"(\d+[.,]\d{6}\t){2}[^\t]*", line) for line in lines.values()):
+        rows = {number: [cell.strip() for cell in line.split("\t")] for number, line in lines.items()}
+        rows = {number: [*row, "POINT" if row[0] == row[1] else ""] for number, row in rows.items()}
+        return [Sheet.of(str(path), ["start (s)", "end (s)", "label", "status"], rows)]
+    sheets = text_sheets(path, text, partial(_rank, options=options))
+    for sheet in sheets:
+        if _rank(sheet.keys, options) == 1 and not flag_columns(sheet):
+            several = [sheet.delimiter in line for line in lines.values()]
+            if sum(several) <= len(several) / 2:
+                raise unknown_format(path, "text with no table")
+    return sheets
+
+# %% ../../../nbs/io/labels/read.ipynb #1584cd4d
 def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels]:
-    options, rank = context.options, partial(_rank, options=context.options)
+    options = context.options
     if in_folder and path.stem.endswith("_predictions"):  # DeepEthogram's, which look just like its labels
         yield _left_out(path, _DETECTIONS)
-    elif path.suffix.lower() in WORKBOOK_SUFFIXES + OTHER_WORKBOOKS:
-        yield from _read_sheets(path, read_sheets(path, rank), context, in_folder)
-    elif (text := read_text(path, options.encoding)) and path.name.lower().endswith(_JSON):
+        return
+    if path.suffix.lower() in WORKBOOK_SUFFIXES + OTHER_WORKBOOKS:
+        yield from _read_sheets(path, read_sheets(path, partial(_rank, options=options)), context, in_folder)
+        return
+    if not path.name.lower().endswith(".boris.gz"):
+        _check_kind(path, options.encoding)
+    text = read_text(path, options.encoding)
+    if text and path.name.lower().endswith(_JSON):
         with reading(path, "labels"):
             yield from _read_json(path, json.loads(text), context, in_folder)
     elif is_via_csv(text):
@@ -130,25 +201,36 @@ def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels
     elif is_thumos(path, text):
         yield read_thumos(path, text)
     elif holds_names(text):
-        yield read_names(path, text, options)
+        yield read_names(path, text, context)
     else:
-        yield from _read_sheets(path, text_sheets(path, text, rank), context, in_folder)
+        yield from _read_sheets(path, _text_tables(path, text, options), context, in_folder)
 
-# %% ../../../nbs/io/labels/read.ipynb #eb1353d4
-_SUFFIXES = (".csv", ".tsv", *_JSON, ".eaf", ".txt", *WORKBOOK_SUFFIXES, *OTHER_WORKBOOKS)
-_NOTES = re.compile(r"(?i)(readme.*|licen[cs]e.*|notes?|mapping.*|detclasslist)\.txt")
+# %% ../../../nbs/io/labels/read.ipynb #97b4bcf2
+_SUFFIXES = (*_TEXT, *_JSON, ".eaf", *WORKBOOK_SUFFIXES, *OTHER_WORKBOOKS)
+_NOT_LABELS = re.compile(
+    r"(?i)(readme.*|licen[cs]e.*|notes?|mapping.*|detclasslist)\.(txt|md)|thumbs\.db|desktop\.ini"
+    r"|.*\.(videos\.csv|pfsx|pth|hdf5|jpe?g|png|bmp|webp)"
+)
 
 
 def _label_files(path: Path, problems: list[Problem]) -> list[Path]:
     if not path.is_dir():
         return find_files(path, ())
-    present = [file for file in walk(path) if not file.name.lower().endswith(".videos.csv")]
+    present = [file for file in walk(path) if not _NOT_LABELS.fullmatch(file.name)]
     files = [file for file in present if file.name.lower().endswith(_SUFFIXES)]
-    texts = [file for file in files if file.suffix.lower() == ".txt" and not _NOTES.fullmatch(file.name)]
+    texts = [file for file in files if file.suffix.lower() == ".txt"]
     others = [file for file in files if file.suffix.lower() != ".txt"]
-    if thumos := [file for file in texts if file.stem.endswith(("_val", "_test"))]:
-        return thumos if len(thumos) == len(texts) else others or texts
-    problems += [Problem(str(file), "left out, as a text file beside other labels.") for file in texts if others]
+    unknown = [
+        file for file in present if not file.name.lower().endswith(_SUFFIXES) and not FILE_SUFFIX.search(file.name)
+    ]
+    reasons = {
+        "as text beside other labels": texts if others else [],
+        "as not a format that tcm reads (export labels as .csv)": unknown,
+    }
+    for reason, unused in reasons.items():
+        if unused:
+            names = listing(_observation(file, path) for file in unused)
+            problems.append(Problem(str(path), f"left out, {reason}: {names}."))
     return others or texts
 
 
@@ -191,7 +273,7 @@ def _read_path(path: Path, context: Context) -> Labels:
         apply_bundles(labels, path, bundle)
     return labels
 
-# %% ../../../nbs/io/labels/read.ipynb #ab55cb1b
+# %% ../../../nbs/io/labels/read.ipynb #00dfb7db
 def name_of(labels: object) -> str:
     "For messages."
     return "The labels" if isinstance(labels, pd.DataFrame) else str(labels)
@@ -203,9 +285,10 @@ def read_labels(
     known: Collection[str] = (),  # The names of the videos or feature files at hand
     duration_of: DurationOf = lambda name: None,  # Some files make sense only with the videos' lengths
     as_results: bool = False,  # Keep the detections that nobody has corrected
+    frame_times_of: FrameTimesOf = lambda name: None,  # Asked only for labels that count frames
 ) -> Labels:
     "Read and validate labels, going on past any fault. Call `settle` on the result to act on its problems."
-    context = Context(options or LabelOptions(), known, duration_of, as_results)
+    context = Context(options or LabelOptions(), known, duration_of, as_results, frame_times_of)
     if isinstance(path, pd.DataFrame):
         labels = join_labels(_read_sheets(Path("labels"), [Sheet.from_frame("The labels", path)], context, False))
     else:
