@@ -1,5 +1,7 @@
 "The learners are ordinary fastai learners, and what is in memory does as well as what is in files."
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -114,3 +116,14 @@ def test_clips_in_memory(tmp_path):
     table = pd.DataFrame({"video": clips, "label": ["dark", "light"] * 12})
     recognizer = train_recognizer(table, tmp_path, backbone="tiny", epochs=8)
     assert [recognizer.classify(clip, top=1)["label"].item() for clip in clips[:2]] == ["dark", "light"]
+
+def test_a_model_whose_parts_were_swapped_is_refused_or_loads(arrays, labels, tmp_path):
+    learn = detector_learner(arrays, labels, rate=5, **BRIEF)
+    learn.model = copy.deepcopy(learn.model)
+    torch.nn.init.zeros_(learn.model.step_head[2].weight)
+    learn.save_run(tmp_path / "twin")
+    torch.testing.assert_close(Detector.load(tmp_path / "twin").model.state_dict(), learn.model.state_dict())
+    learn.model.step_head[1] = torch.nn.Tanh()
+    with pytest.raises(InputError, match="layers have changed"):
+        learn.save_run(tmp_path / "other")
+    assert not (tmp_path / "other").exists()

@@ -8,7 +8,7 @@ __all__ = ['Inputs', 'INPUT_SUFFIXES', 'find_inputs', 'is_video', 'fingerprint',
            'drop_leaks', 'assign_splits', 'Dataset', 'Matched', 'match_and_split', 'open_dataset', 'feature_dataset',
            'open_like', 'check']
 
-# %% ../../nbs/io/dataset.ipynb #b3033632
+# %% ../../nbs/io/dataset.ipynb #61eea315
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -37,6 +37,7 @@ from tcm.io.feature_files import (
     fixed_rate,
 )
 from .feature_tables import Selection
+from .footage import Lookout
 from .labels.read import name_of, read_labels
 from .labels.table import COLUMNS, IGNORE, LabelOptions, Labels, actions_in
 from .labels.unmarked import describe_stretch, mark_unlabelled, without_guesses
@@ -46,7 +47,7 @@ from .missing import lost_animals, with_missing
 from .names import match_names
 from .presets import detection_preset
 from .splits import FIRST_RUN, Lineage, group_rows, held_out, leaked_copies, linked_videos
-from .video import VIDEO_SUFFIXES, read_header, survey
+from .video import VIDEO_SUFFIXES, choose_tones, frame_times, read_header, survey
 
 # %% ../../nbs/io/dataset.ipynb #eab30d9e
 Inputs = Paths | Mapping[str, Any]
@@ -145,7 +146,7 @@ def note_brief_classes(labels: Labels, rates: Iterable[float]) -> None:
             message = f"{label} usually lasts {length:.2g} s, less than a step of {1 / rate:.2g} s, and may be missed."
             labels.problems.append(Problem(segments["where"][segments["label"] == label].iloc[0], message))
 
-# %% ../../nbs/io/dataset.ipynb #70871a70
+# %% ../../nbs/io/dataset.ipynb #ac05eb89
 def read_against(
     path: str | Path | pd.DataFrame, sources: Mapping[str, Source], options: LabelOptions, rate: float | None
 ) -> Labels:
@@ -158,7 +159,14 @@ def read_against(
                 return input_duration(sources[name], rate)
         return None
 
-    return read_labels(path, options, sources, duration_of)
+    @cache
+    def frame_times_of(written: str) -> np.ndarray | None:
+        for name in match_names([written], sources).values():
+            with suppress(InputError):
+                return frame_times(sources[name].path) if is_video(sources[name]) else None
+        return None
+
+    return read_labels(path, options, sources, duration_of, frame_times_of=frame_times_of)
 
 
 def match_inputs(
@@ -471,19 +479,22 @@ def open_like(
     settle([Problem(str(source), note) for note in opened.headers[name].notes])
     return opened[name]
 
-# %% ../../nbs/io/dataset.ipynb #09de611d
+# %% ../../nbs/io/dataset.ipynb #1469886d
 def _check_inputs(
     sources: dict[str, Source], labels: Labels, rate: float | None, *more: Any
 ) -> tuple[dict[str, float], list[tuple[str, float, float]]]:
     "The durations of the inputs that can be read, and the video, start and end of each missing stretch."
     missing: dict[str, Any] = {}
+    tones = choose_tones(source.path for source in sources.values() if is_video(source))
     durations, fingerprints, rates = {}, {}, []
     for name, source in progress(sources.items(), "Reading"):
         fingerprints[name] = name
         with noting(labels.problems, source):
             fingerprints[name] = fingerprint(source)
             if is_video(source):
-                durations[name] = (extent := survey(source.path, warn=False)).end
+                lookout = Lookout(source.path, 1, 32, tones=tones)
+                extent = survey(source.path, warn=False, frames=lookout.decoded())
+                durations[name], missing[name] = extent.end, lookout.findings()["missing"]
                 rates.append(rate or extent.count / extent.end)
                 if extent.shortfall:
                     labels.problems.append(Problem(str(source), extent.shortfall.removeprefix(f"{source} ")))

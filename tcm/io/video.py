@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
-           'read_frames', 'Extent', 'survey', 'measure', 'frames_at', 'was_misread', 'Header', 'has_sound',
-           'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
+           'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'frames_at', 'was_misread', 'Header',
+           'has_sound', 'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
 
 # %% ../../nbs/io/video.ipynb #de0bec02
 import heapq
@@ -322,7 +322,7 @@ def _shortfall(path: Path, end: float) -> str | None:
 def _warn_once(message: str) -> None:
     log.warning(message)
 
-# %% ../../nbs/io/video.ipynb #ed2ecc9a
+# %% ../../nbs/io/video.ipynb #d9d4e8e6
 @dataclass(frozen=True)
 class Extent:
     "What reading a video to its end finds."
@@ -333,15 +333,21 @@ class Extent:
     shortfall: str | None  # Names the file and what is missing, if it was cut
 
 
-def survey(path: str | Path, warn: bool = True) -> Extent:
-    "Read to the end. Without `warn`, reporting a shortfall is left to the caller."
-    frames = read_frames(path)
+def survey(path: str | Path, warn: bool = True, frames: Iterator[Frame] | None = None) -> Extent:
+    "Read to the end, through `frames` if given. Without `warn`, reporting a shortfall is left to the caller."
+    frames = frames or read_frames(path)
     first = next(frames)
     count, last = deque(enumerate(chain([first], frames), start=1), maxlen=1)[0]
     shortfall = _shortfall(last.path, last.end) if last.decoded else None
     if shortfall and warn:
         _warn_once(shortfall)
     return Extent(count, first.start, last.end, shortfall)
+
+
+def frame_times(path: str | Path) -> np.ndarray:
+    "The second at which each frame begins, and last the one at which the video ends."
+    spans = np.array([(frame.start, frame.end) for frame in read_frames(path)])
+    return np.append(spans[:, 0], spans[-1, 1])
 
 
 def measure(path: str | Path) -> tuple[int, float]:

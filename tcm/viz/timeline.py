@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clock_time', 'tick_step', 'plot_timeline', 'plot_region']
 
-# %% ../../nbs/viz/timeline.ipynb #b5046f93
+# %% ../../nbs/viz/timeline.ipynb #f35e29c5
 import math
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from ..io.region import Region
-from ..io.video import frames_at
+from ..io.video import choose_tones, frames_at
 from ..metrics.diagnosis import verdicts
 from .style import PALETTE, VERDICT_COLOURS, Picture, canvas, shorten
 
@@ -47,7 +47,7 @@ def _draw_lanes(axes: Any, bars: pd.DataFrame, lanes: list[str], since: float, u
     axes.xaxis.set_major_locator(MultipleLocator(tick_step(until - since)))
     axes.xaxis.set_major_formatter(FuncFormatter(clock_time))
 
-# %% ../../nbs/viz/timeline.ipynb #3e1ee7ec
+# %% ../../nbs/viz/timeline.ipynb #02788a5b
 def plot_timeline(
     truth: pd.DataFrame | None,  # One video's labels, if it has any
     found: pd.DataFrame,  # Its detections
@@ -78,7 +78,8 @@ def plot_timeline(
             if video:
                 height, width = frames_at(video, [0], 72).shape[1:3]
                 count = round(11 * height / width)
-                pictures = frames_at(video, since + (np.arange(count) + 0.5) * (until - since) / count, 72)
+                times = since + (np.arange(count) + 0.5) * (until - since) / count
+                pictures = frames_at(video, times, 72, tones=choose_tones([Path(video)]))
                 panels[0].imshow(np.hstack(list(pictures)), aspect="auto", interpolation="none")
                 panels[0].axis("off")
         figure.legend(
@@ -88,10 +89,11 @@ def plot_timeline(
         )
     return figure
 
-# %% ../../nbs/viz/timeline.ipynb #d13b829c
+# %% ../../nbs/viz/timeline.ipynb #dc44015f
 def plot_region(video: str | Path, region: Region) -> Picture:
     "The first frame of a `video`, with the `region` drawn on it."
     with canvas(4.5, 0.5 + 4 * min(1.2, region.frame_height / region.frame_width)) as (figure, axes):
-        axes.imshow(frames_at(video, [0], 240)[0], extent=(0, region.frame_width, region.frame_height, 0))
+        (picture,) = frames_at(video, [0], 240, tones=choose_tones([Path(video)]))
+        axes.imshow(picture, extent=(0, region.frame_width, region.frame_height, 0))
         axes.add_patch(Rectangle(region[:2], region.width, region.height, fill=False, color=PALETTE[1], linewidth=2))
     return figure

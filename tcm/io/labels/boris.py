@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['beginnings', 'read_project', 'is_boris', 'read_boris']
 
-# %% ../../../nbs/io/labels/boris.ipynb #090123f0
+# %% ../../../nbs/io/labels/boris.ipynb #9b886258
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError, listing, reading
-from ...core.outputs import _is_ours
+from ...core.outputs import is_ours
 from ...core.problems import Problem, noting
 from .columns import BLANKS, find_roles, note_unused, read_seconds, role_of
 from .drafts import DETECTED, Stamp, as_draft, read_stamp
@@ -82,7 +82,7 @@ def _interval(observation: dict[str, Any], files: list[str], watched: Row) -> It
         else:
             yield watched._replace(video=file, label=IGNORE)
 
-# %% ../../../nbs/io/labels/boris.ipynb #fa037166
+# %% ../../../nbs/io/labels/boris.ipynb #c5495bce
 def _described(where: str, name: str, observation: dict[str, Any], columns: Mapping[str, str]) -> Row:
     "A row with the rater and the group that the observation's variables name."
     variables = {header_key(key): str(value) for key, value in observation.get("independent_variables", {}).items()}
@@ -96,7 +96,7 @@ def _described(where: str, name: str, observation: dict[str, Any], columns: Mapp
 def read_project(path: Path, project: dict[str, Any], context: Context) -> Labels:
     "Every observation of a video in a `.boris` file."
     states = {item["code"] for item in project["behaviors_conf"].values() if "state" in item["type"].lower()}
-    as_written = _is_ours(path)
+    as_written = is_ours(path)
     skipped = Labels.of()
     parts = [skipped]
     for name, observation in project["observations"].items():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'read_elan']
 
-# %% ../../../nbs/io/labels/elan.ipynb #b91fd48a
+# %% ../../../nbs/io/labels/elan.ipynb #f6865229
 import json
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError, check_limit, listing, reading
-from ...core.outputs import _is_ours
+from ...core.outputs import is_ours
 from ...core.problems import Problem, noting
 from .drafts import Stamp, as_draft, read_stamp
 from .table import Context, LabelOptions, Labels, Row, as_marks, as_table, join_labels
@@ -122,7 +122,7 @@ def _corrected_class(
         "Make the two agree, or pass --class-from tier if it was moved, or value if it was typed over."
     )
 
-# %% ../../../nbs/io/labels/elan.ipynb #8cfb7205
+# %% ../../../nbs/io/labels/elan.ipynb #f9bedf74
 def _read_draft(path: Path, root: Any, table: pd.DataFrame, stamp: Stamp, options: LabelOptions) -> Labels:
     "Give the annotations of a draft their classes, and leave out its notes."
     classes = set(map(name_key, stamp.classes))
@@ -137,7 +137,7 @@ def _read_draft(path: Path, root: Any, table: pd.DataFrame, stamp: Stamp, option
         else:
             notes.append(tier)
     table = table.assign(observation=table["observation"].iloc[0])[~table["tier"].isin(notes)]
-    draft = as_draft(table, stamp, _is_ours(path))
+    draft = as_draft(table, stamp, is_ours(path))
     if notes:
         message = f"the tier {listing(notes)} is new, and is left out as notes. If it holds actions, see --tier."
         draft.problems.append(Problem(str(path), message))

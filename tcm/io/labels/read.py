@@ -299,7 +299,7 @@ def read_labels(
         labels.problems.append(Problem(name_of(path), f"there are no labels in it.{reasons}", True))
     return labels
 
-# %% ../../../nbs/io/labels/read.ipynb #5fa985a0
+# %% ../../../nbs/io/labels/read.ipynb #55b4b10e
 def load_truth(
     source: str | Path | pd.DataFrame, options: LabelOptions | None = None, preset: str | None = None
 ) -> tuple[Labels, str | None]:
@@ -308,5 +308,6 @@ def load_truth(
         return read_labels(source, detection_preset(preset).label_options(options)).settle(), preset
     config, labels = read_config(Path(source), "detector"), read_labels(Path(source) / "labels.csv")
     labels.durations, labels.ambiguous = config["durations"], config.get("ambiguous", [])
+    labels.doubts = config.get("doubts")
     labels.problems = [problem for problem in labels.problems if problem.fatal]  # training has said the rest
     return labels.settle(), preset or config["preset"]

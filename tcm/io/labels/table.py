@@ -18,7 +18,7 @@ from ...core.errors import InputError
 from ...core.problems import Problem, settle
 from ..times import SECONDS_IN
 
-# %% ../../../nbs/io/labels/table.ipynb #cb6739f0
+# %% ../../../nbs/io/labels/table.ipynb #e24c290e
 @dataclass(frozen=True)
 class LabelOptions:
     "What a label file cannot say for itself."
@@ -34,6 +34,7 @@ class LabelOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # For each role, the header of its column
     rater: str | Sequence[str] = ()  # Whose labels to read. Of several, each video takes the first who labelled it
     watched: str | None = None  # "all" or "labelled": whether stretches that are far too empty were watched
+    score_at_once: bool = False  # Training will score its test videos, so doubts about them cannot wait
 
     def __post_init__(self) -> None:
         for name, value in {"--fps": self.fps, "--point-length": self.point_length}.items():
