@@ -963,6 +963,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'tcm/io/labels/unmarked.py')},
             'tcm.io.labels.validation': { 'tcm.io.labels.validation._drop_unwatched': ( 'io/labels/validation.html#_drop_unwatched',
                                                                                         'tcm/io/labels/validation.py'),
+                                          'tcm.io.labels.validation._join_tables': ( 'io/labels/validation.html#_join_tables',
+                                                                                     'tcm/io/labels/validation.py'),
                                           'tcm.io.labels.validation._tidy_classes': ( 'io/labels/validation.html#_tidy_classes',
                                                                                       'tcm/io/labels/validation.py'),
                                           'tcm.io.labels.validation._tidy_segments': ( 'io/labels/validation.html#_tidy_segments',

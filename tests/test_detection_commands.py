@@ -133,9 +133,7 @@ def test_check_lists_unmatched_names_and_every_problem(tcm, data):
 
 def test_check_is_brief_and_needs_no_labels(tcm, data):
     inputs = ("check", "--inputs", data / "features", "--rate", 5, "--time-axis", 0)
-    assert (
-        tcm(*inputs).out == "12 videos (12.0 minutes)\n\nProblems: none\n"
-    )
+    assert tcm(*inputs).out == "12 videos (12.0 minutes)\n\nProblems: none\n"
     rows = [f"train00,dig,{n / 4},{n / 4 + 0.2}" for n in range(158)]
     (data / "marked.csv").write_text("\n".join(["video,label,start,end", "train00,[watched],0,1.7", *rows]))
     printed = tcm("check", data / "marked.csv").out

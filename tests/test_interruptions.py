@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 
-import pandas as pd
 import pytest
 from helpers import FIXTURES, KILL, SMALL_DETECTOR, sets, stop
 
@@ -98,6 +97,6 @@ def test_a_killed_extraction_never_passes_for_a_whole_one(tcm, tmp_path, write):
 def test_a_killed_detection_keeps_the_earlier_file(tcm, run, generated, tmp_path):
     command = ["detect", run, generated / "features", "--out", tmp_path / "found.csv"]
     tcm(*command)
-    before = pd.read_csv(tmp_path / "found.csv")
+    before = contents(tmp_path)
     assert stop(1, KILL, *command, "--all").returncode == -KILL
-    assert pd.read_csv(tmp_path / "found.csv").equals(before) and list(contents(tmp_path)) == ["found.csv"]
+    assert contents(tmp_path) == before and list(before) == ["found.csv", "found.videos.csv"]

@@ -117,6 +117,7 @@ def test_clips_in_memory(tmp_path):
     recognizer = train_recognizer(table, tmp_path, backbone="tiny", epochs=8)
     assert [recognizer.classify(clip, top=1)["label"].item() for clip in clips[:2]] == ["dark", "light"]
 
+
 def test_a_model_whose_parts_were_swapped_is_refused_or_loads(arrays, labels, tmp_path):
     learn = detector_learner(arrays, labels, rate=5, **BRIEF)
     learn.model = copy.deepcopy(learn.model)

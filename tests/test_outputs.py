@@ -95,8 +95,8 @@ def test_a_run_is_locked_against_another_process(generated, clips, tmp_path, tra
 def test_unfinished_files_do_not_stay(tcm, generated, tmp_path, how):
     train = ["train", generated / "features", generated / "labels.csv", "--rate", 5, "--out", tmp_path / "run", *QUICK]
     detect = ["detect", tmp_path / "run", generated / "features", "--out", tmp_path / "found.csv"]
-    for command in ([*train, "--resume"], detect):
-        assert stop(2, how, *command).returncode != 0
+    for write, command in [(2, [*train, "--resume"]), (12 + 2, detect)]:  # after an entry in the journal for each video
+        assert stop(write, how, *command).returncode != 0
         assert bool(list(tmp_path.rglob(".partial-*"))) == (how == KILL)
         tcm(*command)
         assert not list(tmp_path.rglob(".partial-*"))

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from tcm.core.errors import InputError
 from tcm.core.run import digest
+from tcm.inference.detector import Detector
 from tcm.inference.extractor import Extractor
 from tcm.inference.video_models import VideoModel
 from tcm.io.feature_files import FeatureSet
@@ -20,6 +21,7 @@ from tcm.mcmnet import MCMNet
 from tcm.train.detector import detector_learner, train_detector
 from tcm.train.loop import Callback
 from tcm.train.muon import Muon
+from tcm.viz.report import report
 
 BRIEF = SMALL_DETECTOR | {"epochs": 2, "updates_per_epoch": 2}
 
@@ -40,13 +42,16 @@ def test_a_module_is_a_backbone_to_resume_to_start_from_and_to_load(tmp_path):
     settings = BRIEF | {"rate": 3, "crop": (0, 0, 48, 48), "backbone": module}
     with pytest.raises(KeyboardInterrupt):
         train_detector(videos, labels, tmp_path / "run", cbs=Interrupt(), **settings)
-    train_detector(videos, labels, tmp_path / "run", resume=True, **settings)
+    resumed = train_detector(videos, labels, tmp_path / "run", resume=True, **settings)
     train_detector(videos, labels, tmp_path / "next", from_run=tmp_path / "run", backbone=module, **BRIEF)
     assert module.training and digest(module.state_dict()) == before
 
     features = Extractor.load(tmp_path / "next/extractor", module)(videos / "0.mp4")
     assert features.clock.rate == 3
     assert np.array_equal(features.values, FeatureSet.open(tmp_path / "run/features")["0"].values)
+    detector = Detector.load(tmp_path / "run", extractor=module)
+    assert detector.detect(videos / "0.mp4", threshold=0).equals(resumed.detect(videos / "0.mp4", threshold=0))
+    assert report(tmp_path / "run", videos, tmp_path / "report.html", split="train", extractor=module) == []
     other_layers = nn.Sequential(*module[:3], nn.AdaptiveMaxPool2d(2))
     other_weights = copy.deepcopy(module)
     nn.init.zeros_(other_weights[0].bias)

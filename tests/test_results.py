@@ -48,7 +48,7 @@ def test_a_failed_or_unread_video_is_never_a_zero(tcm, run, inputs, generated, t
     shutil.copy(generated / "features/val00.npy", inputs / "unread.npy")
     for more in ([], [inputs]):  # with no --rate
         table, said = totals(out, *more)
-        assert "broken" in said and ("unread" in said) == bool(more)
+        assert "broken" in said and ("looked at them: unread" in said) == bool(more)
         assert table["video"].unique().tolist() == ["quiet", "test00", "test01"] and len(table) == 3 * 4
         assert table.query("video == 'quiet'")[["count", "watched_seconds"]].to_numpy().tolist() == [[0, 8]] * 4
         assert table["total_seconds"].sum() == pytest.approx((found["end"] - found["start"]).sum())

@@ -173,6 +173,16 @@ def test_faulty_marks(read):
         read("video,label,start,end\na,[watched],10,0\na,dig,2,4\n").settle()
 
 
+def test_two_per_frame_tables_of_one_video(tmp_path):
+    for name, first in {"b early": 0, "a late": 20}.items():
+        times = first + np.arange(20) / 2
+        table = pd.DataFrame({"video": "pen", "time": times, "dig": (times % 10 >= 8).astype(int)})
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+    labels = read_labels(tmp_path).settle()
+    assert sorted(labels.segments["start"]) == [8, 28] and labels.covered == {"pen": 30}
+    assert marked_spans(labels.table)["pen"].tolist() == [[0, 10], [20, np.inf]]
+
+
 def test_only_the_watched_part_of_a_video_is_decoded(tmp_path):
     labels = until(render_videos(tmp_path, {"train": 1}, seconds=150), 30, ["train00"])
     labels = pd.concat([labels, marks("[watched]", ["train00"], 0, 30)])

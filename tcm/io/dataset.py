@@ -532,7 +532,7 @@ def _summary(labels: Labels, durations: Mapping[str, float], missing: list[tuple
         "problems": [problem._asdict() for problem in dict.fromkeys(labels.problems)],
     }
 
-# %% ../../nbs/io/dataset.ipynb #e5db1e79
+# %% ../../nbs/io/dataset.ipynb #538609b2
 def check(
     labels: str | Path | pd.DataFrame | None = None,
     inputs: Inputs | None = None,
@@ -569,7 +569,7 @@ def check(
         certain = all(is_video(source) for source in sources.values())
     check_fit(read, durations, certain, options.trust_times)
     if not detection_preset(preset).protocol:
-        mark_unlabelled(read, durations, options.watched, scored=read.videos("val"))
+        mark_unlabelled(read, durations, options.watched)
     if out is not None and len(read.table):
         write_output(out, table_text(without_guesses(read).sheet(), float_format="%.12g"), overwrite)
     return _summary(read, durations, missing)

@@ -158,7 +158,7 @@ class Labels:
         self.problems = []
         return self
 
-# %% ../../../nbs/io/labels/table.ipynb #dc8933c7
+# %% ../../../nbs/io/labels/table.ipynb #f38694ad
 def join_labels(parts: Iterable[Labels]) -> Labels:
     "The labels of several files as one."
     parts = [Labels.of(), *parts]
@@ -167,7 +167,7 @@ def join_labels(parts: Iterable[Labels]) -> Labels:
         joined.problems += part.problems
         joined.durations |= part.durations
         joined.frame_rates |= part.frame_rates
-        joined.covered |= part.covered
+        joined.covered |= {video: max(end, joined.covered.get(video, 0)) for video, end in part.covered.items()}
         joined.unlabelled += part.unlabelled
         joined.ambiguous += part.ambiguous
         joined.columns += part.columns

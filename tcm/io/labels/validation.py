@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #38486af5
+# %% ../../../nbs/io/labels/validation.ipynb #1439086d
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ from ...core.errors import check_limit, listing
 from ...core.problems import Problem
 from .drafts import drop_untouched, records_of
 from .raters import choose_rater, note_doubles, note_subjects
-from .table import COLUMNS, MARKS, LabelOptions, Labels, as_marks
+from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks
 from .watched import cut_to, marked_spans
 from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
@@ -83,7 +83,7 @@ def _tidy_splits(labels: Labels) -> None:
     labels.report(first & cannot_say, "this video is for training, since its file cannot give it a split.")
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
-# %% ../../../nbs/io/labels/validation.ipynb #8f6069ad
+# %% ../../../nbs/io/labels/validation.ipynb #47fe83ec
 def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     table = labels.table
     named, timed = table["label"] != "", table[["start", "end"]].notna()
@@ -117,6 +117,17 @@ def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
     labels.table = table[named | (~table["video"].isin(table["video"][named]) & ~table["video"].duplicated())]
 
 
+def _join_tables(labels: Labels) -> None:
+    "A per-frame table that begins late says nothing against an earlier table of the same video."
+    table = labels.table
+    late = table[(table["label"] == IGNORE) & (table["start"] == 0) & table["video"].isin(list(labels.covered))]
+    pairs = late.reset_index().merge(labels.segments, on="video", suffixes=("", "_other"))
+    pairs = pairs[(pairs["observation"] != pairs["observation_other"]) & (pairs["start_other"] < pairs["end"])]
+    reached = pairs.groupby("index")["end_other"].max()
+    table.loc[reached.index, "start"] = reached
+    labels.table = table.drop(reached.index[reached >= table["end"][reached.index]])
+
+
 def _drop_unwatched(labels: Labels) -> None:
     if watched := marked_spans(labels.table):
         outside = labels.segments.dropna(subset=["start", "end"]).index.difference(
@@ -126,7 +137,7 @@ def _drop_unwatched(labels: Labels) -> None:
         labels.problems += [Problem(where, message) for where in labels.table["where"][outside]]
         labels.table = labels.table.drop(outside)
 
-# %% ../../../nbs/io/labels/validation.ipynb #32183265
+# %% ../../../nbs/io/labels/validation.ipynb #9160c5b5
 def validate(
     labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = (), as_results: bool = False
 ) -> Labels:
@@ -144,6 +155,7 @@ def validate(
         labels.records |= records_of(labels.table, labels)
         labels.table["from_model"] = labels.table.groupby("video")["from_model"].transform("any")
         _tidy_segments(labels, options)
+        _join_tables(labels)
         _drop_unwatched(labels)
         if (role := name_key(options.columns.get("group", ""))) in ("subject", "rater", "observation"):
             labels.table["group"] = labels.table["group"].mask(
