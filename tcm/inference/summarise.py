@@ -27,7 +27,7 @@ from ..io.names import match_names
 from ..io.results import Results, read_results, record_notes, record_path
 from ..metrics.totals import merge_overlaps, totals
 
-# %% ../../nbs/inference/summarise.ipynb #3c39d2fb
+# %% ../../nbs/inference/summarise.ipynb #3b6d1bb4
 class Account(NamedTuple):
     "What happened in some videos, and how much of them was looked at."
 
@@ -46,7 +46,9 @@ def _durations(
     videos = {name: source for name, source in sources.items() if is_video(source)}
     arrays = {name: source for name, source in sources.items() if not is_video(source)}
     durations = open_features(arrays, labels, rate, None, time_axis).durations()
-    return durations | {name: input_duration(source) for name, source in progress(videos.items(), "Reading")}
+    for name in progress(videos, "Reading") if videos else []:
+        durations[name] = input_duration(videos[name])
+    return durations
 
 # %% ../../nbs/inference/summarise.ipynb #78148736
 def _of_labels(
