@@ -41,7 +41,7 @@ def holds_labels(path: Path) -> bool:
             return set(roles) <= {"label", "time"} and len(roles) == 2 or status_column(sheet) is not None
     return False
 
-# %% ../../nbs/io/feature_tables.ipynb #9ea419cf
+# %% ../../nbs/io/feature_tables.ipynb #5e03548a
 def _header_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
     "The delimiter, and the rows down to the last header."
     delimiter, count = next((mark for mark in "\t;" if mark in lines[-1]), ","), 0
@@ -77,6 +77,7 @@ def read_cells(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
         sep=delimiter,
         header=None,
         low_memory=False,
+        skipinitialspace=True,
         na_values=["-"],
     )
     table.index += len(headers) + 1
