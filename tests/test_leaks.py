@@ -3,15 +3,17 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import FIXTURES, QUICK
+from helpers import FIXTURES, QUICK, encode
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tcm.generated import render_videos
-from tcm.io.dataset import assign_splits
+from tcm.inference.held_out import already_seen
+from tcm.io.dataset import assign_splits, find_inputs
 from tcm.io.labels.table import Labels
 from tcm.io.splits import draw
 
@@ -65,6 +67,31 @@ def test_copies_of_clips(tcm, clips, tmp_path, given_splits):
     tcm("train-clips", folder, "--out", tmp_path / "run", *TINY)
     table = pd.read_csv(tmp_path / "run/labels.csv")
     assert table.groupby("sha256")["split"].nunique().max() == 1 and {"train", "test"} <= set(table["split"])
+
+
+def test_a_video_that_was_encoded_again(tcm, tmp_path):
+    labels, videos = render_videos(tmp_path, {"train": 2, "test": 1}, seconds=20), tmp_path / "videos"
+    for video in ("test00", "train00"):
+        with av.open(str(videos / f"{video}.mp4")) as file:
+            pictures = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
+        encode(videos / f"{video} again.mkv", pictures, times=np.arange(200) / 10, options={"crf": "20"})
+
+    def train(name, rows, *more, inputs=videos, **options):
+        rows.to_csv(tmp_path / "labels.csv", index=False)
+        brief = ("--epochs", 1, "--set", "updates_per_epoch=1")
+        return tcm("train", inputs, tmp_path / "labels.csv", "--out", tmp_path / name, *brief, *more, **options).err
+
+    copies = labels.assign(video=labels["video"] + " again")
+    both, backbone = (
+        pd.concat([labels, copies.query("split == 'test'").assign(split="train")]),
+        FIXTURES / "recognizer-v2",
+    )
+    assert "copy of the test video test00" in train("first", both, "--backbone", backbone)
+    tcm("extract", videos, "--out", tmp_path / "features", "--backbone", backbone)
+    assert "copy of the test video test00" in train("extracted", both, inputs=tmp_path / "features")
+    swapped = copies.query("video != 'train01 again'").replace({"split": {"train": "test", "test": "train"}})
+    assert "train00 again: it is held out" in train("second", swapped, "--from", tmp_path / "first", fails=True)
+    assert already_seen(tmp_path / "first", find_inputs(videos)) == {"train00", "train00 again", "train01"}
 
 
 def test_an_extractor_that_has_seen_a_test_video(tcm, clips, tmp_path):

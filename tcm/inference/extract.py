@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract_all', 'extract']
 
-# %% ../../nbs/inference/extract.ipynb #acebc6d7
+# %% ../../nbs/inference/extract.ipynb #1b903265
 import os
 import shutil
 from collections.abc import Iterable
@@ -31,6 +31,7 @@ from tcm.core.files import (
     relative_path,
 )
 from ..core.outputs import check_replaceable, claim, output, write_output
+from ..io.copies import cached_signature
 from ..io.feature_files import Source
 from ..io.region import parse_crop, place_crop
 from ..io.tones import PLAIN, Tones
@@ -64,7 +65,7 @@ def _is_done(video: Path, target: Path, origin: dict[str, str], overwrite: bool)
     check_replaceable([target, target.with_suffix(".json")], overwrite or (old and same_video))
     return False
 
-# %% ../../nbs/inference/extract.ipynb #d6d8356e
+# %% ../../nbs/inference/extract.ipynb #a8446413
 def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = False) -> None:
     "Write one video's features into `out`, unless they are there already."
     target, description = out / f"{video.stem}.npy", out / f"{video.stem}.json"
@@ -78,6 +79,7 @@ def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = Fals
         _is_done(video, target, origin, overwrite)  # refuses what another command has put there meanwhile
         target.unlink(missing_ok=True)
         write_output(description, json_text(content | {"unfinished": True}), overwrite=True)
+    content["signature"] = cached_signature(video, origin["video_sha256"])
     write_output(description, json_text(content | {"duration": sampler.duration} | sampler.findings()))
 
 # %% ../../nbs/inference/extract.ipynb #046e2fe7

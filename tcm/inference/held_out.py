@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'settle_watched', 'held_out_results', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #7c72dba6
+# %% ../../nbs/inference/held_out.ipynb #29a4380e
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,14 +15,14 @@ import pandas as pd
 
 from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log, progress
-from ..core.files import Paths
+from ..core.files import Paths, read_config
 from ..core.run import Run
 from .detector import Detector, Finding, join
 from .results import HeldOut
 from .views import read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import clip_fingerprint, read_clips
-from ..io.dataset import Inputs, find_inputs, fingerprint, is_video, stated_durations
+from ..io.dataset import Inputs, find_inputs, fingerprint, is_video, signatures_of, stated_durations
 from ..io.feature_files import Source
 from ..io.labels.read import load_truth
 from ..io.labels.table import LabelOptions, Labels
@@ -32,10 +32,11 @@ from ..io.missing import visible
 from ..io.names import match_names
 from ..io.presets import detection_preset
 from ..io.results import record_notes
+from ..io.splits import Lineage
 from ..metrics.clips import accuracies
 from ..metrics.protocols import choose_split, fair_videos
 
-# %% ../../nbs/inference/held_out.ipynb #04df64f4
+# %% ../../nbs/inference/held_out.ipynb #a3c42e26
 def already_seen(run: str | Path, sources: Mapping[str, Source], split: str = "test") -> set[str]:
     "The names among `sources` that cannot count as held out for `split`."
     recorded = Run(run).videos()
@@ -47,9 +48,15 @@ def already_seen(run: str | Path, sources: Mapping[str, Source], split: str = "t
     } - {""}
     named = match_names(sources, dict.fromkeys([*recorded.index, *learned])).items()
     seen = {name for name, own in named if own in used.index or (own in learned and own not in recorded.index)}
-    return seen | {
-        name for name, source in sources.items() if contents and name not in seen and fingerprint(source) in contents
-    }
+    others = {name: source for name, source in sources.items() if contents and name not in seen}
+    fingerprints = {name: fingerprint(source) for name, source in others.items()}
+    lineage = Lineage(
+        {own: own for own in contents}, signatures=read_config(Path(run), "detector").get("signatures", {})
+    )
+    # A file that the run has recorded was compared with the others then.
+    new = {name: source for name, source in others.items() if fingerprints[name] not in lineage.signatures}
+    identities = lineage.identify(fingerprints, signatures_of(new, fingerprints) if lineage.signatures else {})
+    return seen | {name for name, own in identities.items() if own in contents}
 
 # %% ../../nbs/inference/held_out.ipynb #6889043b
 def settle_watched(

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['split_clips', 'segment_clips', 'clip_dataset']
 
-# %% ../../nbs/io/clip_dataset.ipynb #c9c04713
+# %% ../../nbs/io/clip_dataset.ipynb #2db16bff
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from ..core.files import Paths
 from ..core.problems import Problem, settle
 from ..core.run import Run
 from .clips import Clip, clip_fingerprint, read_clips
-from .dataset import Dataset, assign_splits, fingerprint, is_video, match_inputs
+from .copies import cached_signature
+from .dataset import Dataset, assign_splits, fingerprint, is_video, match_inputs, signatures_of
 from .labels.table import LabelOptions
 from .labels.validation import check_fit
 from .splits import FIRST_RUN, Lineage, held_out, leaked_copies
@@ -56,7 +57,7 @@ def split_clips(
         raise InputError(f"Classifying needs at least two classes, and there is only {listing(trained)}.")
     return table
 
-# %% ../../nbs/io/clip_dataset.ipynb #70c571c8
+# %% ../../nbs/io/clip_dataset.ipynb #fdefbb60
 def segment_clips(
     videos: Any,
     segments: Any,
@@ -71,7 +72,8 @@ def segment_clips(
         raise InputError(f"Segments are cut from videos, and these are not videos: {listing(others)}.")
     fingerprints = {name: fingerprint(source) for name, source in sources.items()}
     if validation is not None:
-        assign_splits(labels, fingerprints, validation=validation, lineage=lineage)
+        identities = lineage.identify(fingerprints, signatures_of(sources, fingerprints))
+        assign_splits(labels, identities, validation=validation, lineage=lineage)
     names = list(labels.segments["video"].unique())
     whole = dict(zip(names, shared_attempts(Clip, [sources[name].path for name in names], "Reading")))
     ends = {name: clip.start + clip.duration for name, clip in whole.items()}
@@ -85,7 +87,14 @@ def segment_clips(
     table = rows[["label", "split"]].assign(video=named, sha256=rows["video"].map(fingerprints), path=clips)
     return table[~twice][["video", "label", "split", "sha256", "path"]]
 
-# %% ../../nbs/io/clip_dataset.ipynb #84db3b4c
+# %% ../../nbs/io/clip_dataset.ipynb #e2f1e6b1
+def _signatures(sources: Iterable[Any], fingerprints: Iterable[str]) -> dict[str, str]:
+    "By fingerprint, for the clips that are files."
+    files = {own: source for source, own in zip(sources, fingerprints) if isinstance(source, Path)}
+    signatures = shared_map(lambda own: cached_signature(files[own], own), list(files), "Comparing")
+    return {own: signature for own, signature in zip(files, signatures) if signature}
+
+
 def clip_dataset(
     clips: Paths | pd.DataFrame,
     videos: str | Path | None = None,  # Where a list's clips are
@@ -103,10 +112,17 @@ def clip_dataset(
             log.warning(f"No training video has {untrained}, so the run will never name them.")
         table = split_clips(table[known], {}, 0)
         opened = table["path"].tolist()
+        signatures = _signatures([clip.source for clip in opened], table["sha256"])
     else:
         table = read_clips(clips, videos, options)
         table["sha256"] = shared_map(clip_fingerprint, table["path"].tolist())
-        table = split_clips(table, once(lambda: run.videos()["split"].to_dict()) if run else {}, validation, lineage)
+        signatures = _signatures(table["path"], table["sha256"])
+        identities = lineage.identify(dict(zip(table["video"], table["sha256"])), signatures)
+        recorded = once(lambda: run.videos()["split"].to_dict()) if run else {}
+        split = split_clips(table.assign(sha256=table["video"].map(identities)), recorded, validation, lineage)
+        table = split.assign(sha256=table["sha256"])
         opened = shared_attempts(Clip, table["path"].tolist(), "Reading")
     table = table.drop(columns="path")
-    return Dataset(table, dict(zip(table["video"], opened)), hashlib.sha256(table.to_csv().encode()).hexdigest())
+    checksum = hashlib.sha256(table.to_csv().encode()).hexdigest()
+    origin = {"signatures": {**lineage.signatures, **signatures}}
+    return Dataset(table, dict(zip(table["video"], opened)), checksum, origin)
