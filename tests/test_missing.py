@@ -12,6 +12,7 @@ from tcm.inference.detector import Detector
 from tcm.inference.evaluate import evaluate
 from tcm.inference.summarise import summarise
 from tcm.io.dataset import check
+from tcm.io.detections import write_frame_scores
 from tcm.io.results import read_results
 from tcm.io.video import write_video
 from tcm.train.detector import detector_learner, train_detector
@@ -44,6 +45,8 @@ def test_twenty_seconds_with_no_picture(tcm, tmp_path, kind):
         return
     assert "missing: a (10 to 30 s)" in said and watched.tolist() == [pytest.approx(20, abs=0.2)] * 4
     assert overlap(Detector.load(FIXTURES / "learned-v2").detect(tmp_path / "a.mp4", threshold=0), 10.1, 29.9) == 0
+    labels = pd.DataFrame({"video": ["a"], "label": "dig", "start": 32, "end": 38})
+    assert summarise(labels, tmp_path / "a.mp4")["watched_seconds"].item() == pytest.approx(20, abs=0.2)
     assert check(inputs=tmp_path / "a.mp4")["watched_seconds"] == pytest.approx(20, abs=0.2)
 
 
@@ -81,10 +84,23 @@ def test_a_lost_animal_is_not_watched(pairs, tmp_path, shape):
     assert [pieces["a/0"], pieces["a/1"], pieces["b"]] == pytest.approx([60, 30, 120], abs=0.3)
     detector = train_detector(inputs, labels, tmp_path, **settings)
     found = detector.detect({"f": inputs["f"]}, threshold=0)
-    assert overlap(found, 60, 90) == 0 < overlap(found, 20, 28) and record_of(found).missing == [(60, 90)]
+    assert overlap(found, 60, 90) == 0 < overlap(found, 20, 28) and record_of(found).missing == [[60, 90]]
     assert evaluate(tmp_path, inputs)["agreement"]["seconds"] == 90
     tracks["f"][:, 1] = np.nan
     assert summarise(detector.detect({"f": tracks["f"].reshape(shape)})).empty
+
+
+def test_a_missing_start_is_blank_and_moves_no_clock(tcm, run, generated, tmp_path):
+    inputs = {video: np.load(generated / f"features/{video}.npy") for video in ("test00", "test01")}
+    inputs["test00"][:100] = np.nan
+    found = Detector.load(run).detect(inputs)
+    table = summarise(found, bin_seconds=30).query("video == 'test00' and bin_start == 0")
+    assert table["watched_seconds"].tolist() == [10] * 4
+    assert table["latency_seconds"].min() == found.query("video == 'test00'")["start"].min()
+    for video, scores in Detector.load(run).frame_scores(inputs).items():
+        write_frame_scores(tmp_path, video, scores)
+    assert pd.read_csv(tmp_path / "test00.csv")["belt"].isna().sum() == 100
+    assert evaluate(run, tmp_path)["map"] == pytest.approx(evaluate(run, inputs, protocol="centres")["map"], abs=0.01)
 
 
 def test_poses_at_twice_the_rate_are_unfamiliar(pairs, tmp_path):

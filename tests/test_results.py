@@ -94,11 +94,25 @@ def test_a_corrected_list(tcm, run, inputs, totals, tmp_path):
     out.write_text(out.read_text() + "quiet,Belt,1,3,\n")
     after = totals(out)[0]
     assert after.iloc[0].tolist() == ["quiet", "belt", 1, 2, 2, 1, 8] and after[1:].equals(before[1:])
+    pd.concat(
+        [found.drop(columns="score"), pd.DataFrame([{"video": "quiet", "label": "groom", "start": 1, "end": 2}])]
+    ).to_csv(out, index=False)
+    assert totals(out)[0].query("label == 'groom'")["video"].tolist() == ["quiet"]  # nobody looked for it elsewhere
     found.query("video != 'test00' and label != 'belt'").to_csv(out, index=False)
     table, said = totals(out)
     assert "test00" in said and "belt" in said and not {"test00", "belt"} & {*table["video"], *table["label"]}
     out.write_text(out.read_text() + "test00,,,,\n")
     assert totals(out)[0].query("video == 'test00'")["count"].tolist() == [0] * 3
+
+
+def test_a_record_that_a_spreadsheet_saved(tcm, run, inputs, totals, tmp_path):
+    tcm("detect", run, inputs, "--out", out := tmp_path / "found.csv", fails=True)
+    before, record = totals(out)[0], pd.read_csv(path := tmp_path / "found.videos.csv")
+    record.to_csv(path, sep=";", decimal=",", index=False, encoding="utf-8-sig")
+    assert totals(out)[0].equals(before)
+    for seconds, message in {np.nan: "row 3", np.inf: "seconds is wrong", 20: "ends after test00"}.items():
+        record.assign(seconds=seconds).to_csv(path, index=False)
+        assert message in tcm("summarise", out, "--out", tmp_path / "a.csv", fails=True).err
 
 
 def test_parts_are_joined(tcm, run, inputs, totals, tmp_path):
@@ -120,6 +134,15 @@ def test_names_do_not_depend_on_failures(tcm, run, inputs, tmp_path):
     assert kept.read_text() == "somebody's work" and [path.name for path in tmp_path.glob("x.*.eaf")] == [
         "x.test00.eaf"
     ]
+
+
+def test_a_name_stands_for_its_latest_files(tcm, run, inputs, totals, tmp_path):
+    for videos in (["quiet"], ["test00", "test01"]):
+        tcm("detect", run, *(inputs / f"{video}.npy" for video in videos), "--out", tmp_path / "found.eaf")
+        assert totals(tmp_path / "found.eaf")[0]["video"].unique().tolist() == videos
+    for video, name, message in [("quiet", "a.vtt", "subtitles"), ("broken", "b.csv", "nothing to add up")]:
+        tcm("detect", run, inputs / f"{video}.npy", "--out", tmp_path / name, fails=video == "broken")
+        assert message in tcm("summarise", tmp_path / name, "--out", tmp_path / "c.csv", fails=True).err
 
 
 def test_scores_leave_out_what_was_not_looked_at(tcm, run, inputs, generated, tmp_path):
@@ -170,6 +193,7 @@ def test_resume_redoes_whatever_has_changed(tcm, run, inputs, tmp_path):
     assert "2 of 4 inputs were done" in tcm(*arguments).err
     counts = pd.read_csv(tmp_path / "found.csv")["video"].value_counts()
     assert counts["broken"] == counts["quiet"] == counts["test00"]
+    assert "would be lost" in tcm("detect", run, inputs / "quiet.npy", *arguments[3:], fails=True).err
     assert "0 of 4 inputs were done" in tcm(*arguments, "--threshold", 0.9).err
     before = [(tmp_path / name).read_bytes() for name in ("found.csv", "found.videos.csv")]
     tcm(*arguments, "--time-axis", 1, fails=True)  # every input fails

@@ -98,11 +98,16 @@ class _Job:
             write_frame_scores(self.frame_scores, name, scores, self.overwrite)
         return found, record
 
-# %% ../../nbs/inference/detect.ipynb #152924f5
+# %% ../../nbs/inference/detect.ipynb #17c29e6c
 def _detect_all(
     job: _Job, sources: Mapping[str, Source], keys: Mapping[str, str], journal: Journal, resume: bool
 ) -> dict[str, Entry]:
     kept = journal.read() if resume else {}
+    if others := sorted({entry.video for entry in kept.values()} - set(sources)):
+        raise InputError(
+            f"This --out also has the results of {listing(others, 3)}, which would be lost. Give all of the batch's "
+            "inputs, and only the rest will be done. To replace it, leave out --resume."
+        )
     entries = {name: kept[key] for name, key in keys.items() if key in kept}
     if job.frame_scores:
         entries = {name: own for name, own in entries.items() if frame_scores_path(job.frame_scores, name).exists()}
@@ -112,13 +117,13 @@ def _detect_all(
         try:
             found, record = job.detect(name, sources[name])
         except InputError as error:
-            entries[name] = Entry(key=keys[name], record=Record(status="failed", note=str(error)))
+            entries[name] = Entry(video=name, key=keys[name], record=Record(status="failed", note=str(error)))
         except KeyboardInterrupt:
             log.warning("Stopped. What is finished has been kept, and --resume will do the rest.")
             raise
         else:
             rows = found[["label", "start", "end", "score"]].to_numpy(object).tolist()
-            entries[name] = Entry(key=keys[name], record=record, rows=rows)
+            entries[name] = Entry(video=name, key=keys[name], record=record, rows=rows)
             journal.add(entries[name])
     return {name: entries[name] for name in sources}
 

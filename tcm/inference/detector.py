@@ -50,7 +50,7 @@ class Finding(NamedTuple):
 
 _NO_ROWS = pd.DataFrame(columns=["label", "start", "end", "score"], dtype=float).astype({"label": str})
 
-# %% ../../nbs/inference/detector.ipynb #c3d45e7f
+# %% ../../nbs/inference/detector.ipynb #15589022
 @dataclass
 class Scanner:
     "A model, and what turns its scores into seconds."
@@ -91,7 +91,7 @@ class Scanner:
         class_free = class_free or not self.decoding.has_classes
         floor = FLOOR if frames else max(FLOOR, threshold - 1e-9)
         times = given.clock.centres(len(given.values) if frames else 0)
-        tables, scores = [_NO_ROWS], np.zeros((len(times), len(self.classes)), np.float32)
+        tables, scores = [_NO_ROWS], np.full((len(times), len(self.classes)), np.nan, np.float32)
         for (start, end), part in visible_parts(given, prepared or self.framing.scaler.prepare(given)).items():
             inside = (start <= times) & (times < end) if given.missing else slice(None)
             table, painted = self._scan_part(part, floor, class_free, times[inside] if frames else None)
@@ -213,7 +213,7 @@ class Reader(Scanner):
         named = {"video": given} if isinstance(given, np.ndarray | torch.Tensor | pd.DataFrame | Features) else given
         return ((name, self.features(source, rate)) for name, source in find_inputs(named).items())
 
-# %% ../../nbs/inference/detector.ipynb #42fd094c
+# %% ../../nbs/inference/detector.ipynb #7b2f5fe8
 class Detector(Reader):
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
 
@@ -264,7 +264,7 @@ class Detector(Reader):
         return Results(join({name: finding.found for name, finding in findings.items()}), records).table()
 
     def frame_scores(self, given: Input, rate: float | None = None) -> dict[str, pd.DataFrame]:
-        "For each video, a score for every class at every input step."
+        "For each video, a score for every class at every input step. It is NaN where time is missing."
         return {name: self.scan(features, frames=True)[1] for name, features in self.inputs(given, rate)}
 
 # %% ../../nbs/inference/detector.ipynb #6db7f28d

@@ -153,7 +153,7 @@ def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
     return split, videos, caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #b75271f7
+# %% ../../nbs/inference/evaluate.ipynb #af0666cc
 def _score_list(
     labels: Labels,
     results: Results,
@@ -175,6 +175,11 @@ def _score_list(
         if not labels.segments["video"].isin(videos).any():
             raise InputError(f"There are no results for any {split} video that has an action. Detect in those.")
     durations = {video: record.seconds for video, record in read.items()}
+    if options and options.watched == "labelled" and not durations and not labels.durations:
+        caveats["notes"].append(
+            "With no record beside the list, the videos' lengths are unknown, so --watched labelled leaves out nothing "
+            "after their last labels. Detect again, or add [watched] rows."
+        )
     if options:
         mark_unlabelled(labels, _label_ends(labels) | durations, options.watched, videos)
     ignore(labels.settle(), [(video, *span) for video, record in read.items() for span in record.missing])

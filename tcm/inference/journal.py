@@ -20,7 +20,7 @@ from ..io.detections import DETECTION_COLUMNS
 from ..io.feature_files import Source
 from ..io.results import Record
 
-# %% ../../nbs/inference/journal.ipynb #aedc6df3
+# %% ../../nbs/inference/journal.ipynb #6647874e
 def task_key(name: str, source: Source, method: str) -> str:
     "What identifies the work of detecting in one input. `method` describes the run and the options."
     files = [path for path in (source.path, source.path.with_suffix(".json")) if path.is_file()]
@@ -31,6 +31,7 @@ def task_key(name: str, source: Source, method: str) -> str:
 class Entry(BaseModel):
     "The result of one input."
 
+    video: str
     key: str
     record: Record
     rows: list[tuple[str, float, float, float]] = []  # Label, start, end and score

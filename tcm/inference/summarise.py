@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Account', 'subjects_by_video', 'summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #71631067
+# %% ../../nbs/inference/summarise.ipynb #94c56ce1
 import math
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import pandas as pd
 from ..core.errors import InputError, counted, listing, log, progress
 from ..core.files import find_files, is_stored, table_text
 from ..core.outputs import claim, write_output
-from ..io.dataset import Inputs, find_inputs, input_duration, is_video, open_features, read_against
+from ..io.dataset import Inputs, find_inputs, is_video, look_through, open_features, read_against
 from ..io.feature_files import Source
 from ..io.labels.read import load_truth, name_of
 from ..io.labels.table import LabelOptions, Labels
@@ -24,33 +25,35 @@ from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, intersection, known_lengths, marked_spans, within
 from ..io.names import match_names
-from ..io.results import Results, read_results, record_notes, record_path
+from ..io.results import Record, Records, Results, read_results, record_notes, record_path
+from ..io.video import choose_tones
 from ..metrics.totals import merge_overlaps, totals
 
-# %% ../../nbs/inference/summarise.ipynb #3b6d1bb4
+# %% ../../nbs/inference/summarise.ipynb #b1c77f06
 class Account(NamedTuple):
     "What happened in some videos, and how much of them was looked at."
 
     labels: Labels
-    classes: list[str]
-    looked_at: dict[str, Spans]  # For the videos whose length is known, before any marks are applied
+    records: Records  # Of the videos whose length is known. Their `counts` name the classes that were looked for
 
 
-def _durations(
-    labels: Labels, sources: dict[str, Source], rate: float | None, time_axis: int | None
-) -> dict[str, float]:
-    "The lengths of the labelled videos, if any inputs were given."
-    if sources and (missing := sorted(set(labels.videos()) - set(sources))):
-        raise InputError(f"There is no file for {listing(missing)} among the inputs.")
+def _read_inputs(labels: Labels, sources: dict[str, Source], rate: float | None, time_axis: int | None) -> Records:
+    "The length and the missing footage of each labelled video, if any inputs were given."
+    if sources and (absent := sorted(set(labels.videos()) - set(sources))):
+        raise InputError(f"There is no file for {listing(absent)} among the inputs.")
     sources = {name: sources[name] for name in labels.videos() if sources}
-    videos = {name: source for name, source in sources.items() if is_video(source)}
-    arrays = {name: source for name, source in sources.items() if not is_video(source)}
-    durations = open_features(arrays, labels, rate, None, time_axis).durations()
+    videos = {name: source.path for name, source in sources.items() if is_video(source)}
+    arrays = open_features(
+        {name: sources[name] for name in sources if name not in videos}, labels, rate, None, time_axis
+    )
+    records = {name: Record(status="ok", seconds=own.duration, missing=own.missing) for name, own in arrays.items()}
+    tones = choose_tones(videos.values())
     for name in progress(videos, "Reading") if videos else []:
-        durations[name] = input_duration(videos[name])
-    return durations
+        extent, missing = look_through(videos[name], tones)
+        records[name] = Record(status="ok", seconds=extent.end, missing=missing)
+    return records
 
-# %% ../../nbs/inference/summarise.ipynb #78148736
+# %% ../../nbs/inference/summarise.ipynb #66c17493
 def _of_labels(
     given: str | Path | pd.DataFrame,
     sources: dict[str, Source],
@@ -62,12 +65,19 @@ def _of_labels(
     labels = load_truth(given)[0] if is_run else read_against(given, sources, options, rate).settle()
     if silent := sorted(set(sources) - set(labels.videos())):
         log.warning(f"These inputs have no labels, and are left out: {listing(silent)}.")
-    durations = _durations(labels, sources, rate, time_axis)
+    records = _read_inputs(labels, sources, rate, time_axis)
+    durations = {video: record.seconds for video, record in records.items()}
     check_fit(labels, durations, trust=options.trust_times)
     mark_unlabelled(labels, durations, options.watched, scored=labels.videos())
-    return Account(labels.settle(), list(labels.segments["label"].unique()), within({}, durations))
+    labels.settle()
+    for video in labels.records.keys() & set(labels.videos()):  # corrected files say what the model could see
+        if "status" in (stamp := labels.records[video]):
+            records[video] = Record(status="ok", seconds=stamp["seconds"], missing=stamp["missing"])
+    for note in record_notes(records):
+        log.warning(note)
+    return Account(labels, records)
 
-# %% ../../nbs/inference/summarise.ipynb #95c1d457
+# %% ../../nbs/inference/summarise.ipynb #c1ce49f1
 def _of_results(results: Results, sources: dict[str, Source], rate: float | None, time_axis: int | None) -> Account:
     for note in record_notes(results.records):
         log.warning(note)
@@ -75,19 +85,22 @@ def _of_results(results: Results, sources: dict[str, Source], rate: float | None
     names = match_names([*results.records, *labels.videos()], sources)
     if unread := sorted(set(sources) - set(names.values())):
         log.warning(f"Left out, since nothing says that the model looked at them: {listing(unread)}.")
-    looked_at = {video: record.watched for video, record in results.records.items() if record.status != "failed"}
-    unrecorded = Labels(labels.table[~labels.table["video"].isin(list(looked_at))])
+    records = {video: record for video, record in results.records.items() if record.status != "failed"}
+    if results.records and not records and not labels.videos():
+        raise InputError("No video has results, so there is nothing to add up.")
+    unrecorded = Labels(labels.table[~labels.table["video"].isin(list(records))])
     if unrecorded.videos():
         log.warning(
-            f"There is no record of what was looked at for {listing(unrecorded.videos(), 3)}. So a video or a class "
-            "with no detections has no rows. `tcm detect` writes that record beside its list."
+            f"There is no record of what was looked at for {listing(unrecorded.videos(), 3)}. So only the videos "
+            "and classes in the list have rows. `tcm detect` writes that record beside its list."
         )
-    durations = _durations(unrecorded, {video: sources[name] for video, name in names.items()}, rate, time_axis)
+    records |= _read_inputs(unrecorded, {video: sources[name] for video, name in names.items()}, rate, time_axis)
     unrecorded.settle()
-    rows = labels.segments
-    if len(late := rows[rows["end"] > 1 + rows["video"].map(durations).astype(float)]):
-        raise InputError(f"A detection in {late['video'].iloc[0]} ends after its input does. Check --rate.")
-    return Account(labels, results.classes, looked_at | within({}, durations))
+    rows, lengths = labels.segments, {video: record.seconds for video, record in records.items()}
+    if len(late := rows[rows["end"] > 1 + rows["video"].map(lengths).astype(float)]):
+        video = late["video"].iloc[0]
+        raise InputError(f"A detection ends after {video} does, at {lengths[video]:g} s. Check that row, or --rate.")
+    return Account(labels, records)
 
 # %% ../../nbs/inference/summarise.ipynb #382e49b4
 def subjects_by_video(rows: pd.DataFrame, videos: list[str]) -> dict[str, list[str]]:
@@ -101,38 +114,43 @@ def subjects_by_video(rows: pd.DataFrame, videos: list[str]) -> dict[str, list[s
         present[video] = sorted(own | everyone if everyone in casts else own) or [""]
     return present
 
-# %% ../../nbs/inference/summarise.ipynb #edcda899
-def _watched(account: Account) -> tuple[dict[str, Spans], list[str]]:
-    "The watched time of every video, and the videos that are only assumed to end with their last row."
-    labels, _, looked_at = account
-    stated = known_lengths(labels)
+# %% ../../nbs/inference/summarise.ipynb #d78172c6
+def _observed(account: Account) -> tuple[dict[str, Spans], list[str]]:
+    "The time that each video's marks leave, and the videos that are only assumed to end with their last row."
+    labels, records = account
+    known = known_lengths(labels) | {video: record.seconds for video, record in records.items()}
     last_ends = labels.table.groupby("video")["end"].max().fillna(0) + 1e-6  # a point event may be the last row
-    whole = within({}, last_ends.to_dict() | stated) | looked_at
-    marked = marked_spans(labels.table)
-    watched = {video: intersection(spans, marked.get(video, spans)) for video, spans in whole.items()}
-    return watched, sorted(set(whole) - set(stated) - set(looked_at))
+    return within(marked_spans(labels.table), last_ends.to_dict() | known), sorted(set(last_ends.index) - set(known))
 
 
+def _grid(account: Account, videos: list[str]) -> pd.DataFrame:
+    "The video, subject and label of each row. A model looked only for its own classes, and a person for all."
+    rows, grid = account.labels.segments, list[tuple[str, ...]]()
+    present, every = rows.groupby("video")["label"].agg(set).to_dict(), set(rows["label"])
+    for video, subjects in subjects_by_video(rows, videos).items():
+        record = account.records.get(video)
+        classes = {*record.counts, *present.get(video, ())} if record and record.threshold is not None else every
+        grid += product([video], subjects, classes)
+    table = pd.DataFrame(grid, columns=["video", "subject", "label"], dtype=str)
+    return table if (rows["subject"] != "").any() else table.drop(columns="subject")
+
+# %% ../../nbs/inference/summarise.ipynb #a09c9e42
 def _totals(account: Account, seconds: float) -> pd.DataFrame:
     rows = account.labels.segments
     rows = rows.assign(start=rows["moment"].fillna(rows["start"]), end=rows["moment"].fillna(rows["end"]))
-    watched, open_ended = _watched(account)
+    observed, open_ended = _observed(account)
+    watched = observed | {video: intersection(observed[video], own.watched) for video, own in account.records.items()}
     if unwatched := [video for video, spans in watched.items() if not len(spans)]:
         log.warning(f"Left out, since none of their time was watched: {listing(unwatched)}.")
     if open_ended and seconds < math.inf:
         log.warning(
             f"The bins of {listing(open_ended)} stop at the last row. To go on to the end, give the inputs too."
         )
-    grid = (
-        pd.Series(subjects_by_video(rows, list(watched)), name="subject").explode().rename_axis("video").reset_index()
-    )
-    if (rows["subject"] == "").all():
-        grid = grid.drop(columns="subject")
-    grid = grid.merge(pd.DataFrame({"label": account.classes}), how="cross").astype(str)
+    grid = _grid(account, list(watched))
     bouts = merge_overlaps(rows, list(grid))
     if merged := len(rows) - len(bouts):
         log.warning(f"{counted(merged, 'row')} overlapped another of their class. Each such group is one bout.")
-    table = totals(bouts, watched, grid, seconds)
+    table = totals(bouts, watched, grid, seconds, observed)
     table.loc[table["video"].isin(open_ended), "watched_seconds"] = np.nan
     return table
 

@@ -86,7 +86,7 @@ def write_detections(
         write_output(target, text, overwrite)
     return paths
 
-# %% ../../nbs/io/detections.ipynb #61012590
+# %% ../../nbs/io/detections.ipynb #e6a01de0
 def _json_rows(path: Path, encoding: str | None) -> pd.DataFrame:
     with reading(path, "detections"):
         results = json.loads(read_text(path, encoding))["results"]
@@ -99,21 +99,23 @@ def _json_rows(path: Path, encoding: str | None) -> pd.DataFrame:
         return found.astype(dict(zip(DETECTION_COLUMNS, [str, str, float, float, float])))
 
 
-def _sheet_rows(path: Path, encoding: str | None) -> pd.DataFrame:
+def _sheet_rows(path: Path, encoding: str | None, needed: Sequence[str]) -> pd.DataFrame:
     sheets = [sheet for sheet in read_sheets(path, lambda keys: count_roles(keys, {}), encoding) if not sheet.hidden]
     roles = find_roles(sheets[0], {}) if sheets else {}
-    if missing := [column for column in DETECTION_COLUMNS if column not in roles]:
+    if missing := [column for column in needed if column not in roles]:
         raise InputError(f"{path} has no {listing(missing)} column. Detections have {listing(DETECTION_COLUMNS)}.")
     sheet = sheets[0]
     if "rater" in roles and sheet.column(roles["rater"]).nunique() > 1:
         raise InputError(f"{path} has several raters, so it is not one model's detections.")
     found = read_seconds(sheet, roles, ["start", "end"], Context())
     settle(sheet.problems)
-    found["score"] = parse_times(sheet.cells.iloc[:, [roles["score"]]], sheet.delimiter).iloc[:, 0]
+    found["score"] = np.nan
+    if "score" in roles:
+        found["score"] = parse_times(sheet.cells.iloc[:, [roles["score"]]], sheet.delimiter).iloc[:, 0]
     texts = [role for role in ("video", "label", "subject") if role in roles]
     return found.assign(**{role: names(sheet.column(roles[role])) for role in texts})
 
-# %% ../../nbs/io/detections.ipynb #bcf560d2
+# %% ../../nbs/io/detections.ipynb #bdc7a6cc
 def read_detections(
     path: str | Path | pd.DataFrame,
     encoding: str | None = None,
@@ -122,8 +124,10 @@ def read_detections(
     "A table or a CSV with a `score` column, or ActivityNet's results JSON."
     if isinstance(path, pd.DataFrame):
         found, path = path, "The detections"
+    elif Path(path).suffix.lower() == ".json":
+        found = _json_rows(Path(path), encoding)
     else:
-        found = (_json_rows if Path(path).suffix.lower() == ".json" else _sheet_rows)(Path(path), encoding)
+        found = _sheet_rows(Path(path), encoding, DETECTION_COLUMNS[:4] if corrected else DETECTION_COLUMNS)
     with reading(path, "a table"):
         texts = ["video", "label", "subject"] if corrected and "subject" in found else ["video", "label"]
         found = found[DETECTION_COLUMNS + texts[2:]].astype(dict.fromkeys(DETECTION_COLUMNS[2:], float))
@@ -146,7 +150,7 @@ def is_long_list(found: pd.DataFrame) -> bool:
     overlaps = rows["start"] < rows.groupby(["video", "label"])["end"].shift()
     return bool((found["score"] < 0.02).any() and overlaps.mean() > 0.1)
 
-# %% ../../nbs/io/detections.ipynb #9a931837
+# %% ../../nbs/io/detections.ipynb #fa3c1d3b
 def frame_scores_path(folder: str | Path, video: str) -> Path:
     return Path(folder) / f"{Path(video).name}.csv"
 
@@ -177,7 +181,7 @@ class FrameScores(Mapping[str, pd.DataFrame]):
         if (
             header[0] != "time"
             or table.empty
-            or not np.isfinite(table).all(axis=None)
+            or not np.isfinite(table.dropna(how="all")).all(axis=None)
             or not table.index.is_monotonic_increasing
         ):
             raise InputError(f"{path} must have a rising `time` column, and then a score for each class in every row.")

@@ -6,11 +6,10 @@
 __all__ = ['Records', 'RECORDS', 'RECORD_SUFFIX', 'Record', 'record_path', 'record_table', 'read_records', 'describe_spans',
            'record_notes', 'Results', 'read_results']
 
-# %% ../../nbs/io/results.ipynb #54451786
-import glob
+# %% ../../nbs/io/results.ipynb #6f23a2c1
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from ..core.errors import InputError, listing, log, reading
 from ..core.files import find_files, table_text, unguard
@@ -32,15 +31,15 @@ from .names import match_names, spelled_as
 from .sheets import read_sheets
 from .tool_files import Media
 
-# %% ../../nbs/io/results.ipynb #0f8926cb
+# %% ../../nbs/io/results.ipynb #dbc55a60
 class Record(BaseModel):
     "What a run made of one input."
 
     status: Literal["ok", "unfamiliar", "failed"]
-    seconds: float = Field(default=0, ge=0)
+    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     note: str = ""
-    missing: list[tuple[float, float]] = []
-    still: list[tuple[float, float]] = []
+    missing: Sequence[Sequence[float]] = []
+    still: Sequence[Sequence[float]] = []
     strangeness: float | None = None
     counts: dict[str, int] = {}
     threshold: float | None = None
@@ -55,7 +54,7 @@ class Record(BaseModel):
 Records = dict[str, Record]  # By video
 RECORDS = TypeAdapter(Records)
 
-# %% ../../nbs/io/results.ipynb #38bf4399
+# %% ../../nbs/io/results.ipynb #f7278a5c
 RECORD_SUFFIX = ".videos.csv"
 _JSON_FIELDS = ("missing", "still", "counts")
 
@@ -80,20 +79,31 @@ def record_table(records: Mapping[str, Record]) -> pd.DataFrame:
     return pd.DataFrame([_as_row(video, record) for video, record in records.items()], columns=list(columns))
 
 
+def _from_row(row: Mapping[str, str]) -> Record:
+    fields = {name: json.loads(cell) if name in _JSON_FIELDS else cell for name, cell in row.items() if cell}
+    if row["status"] != "failed" and "seconds" not in fields:
+        raise ValueError("its seconds are blank")
+    try:
+        return Record.model_validate(fields)
+    except ValidationError as error:
+        raise ValueError("its {loc[0]} is wrong. {msg}".format(**error.errors()[0])) from None
+
+
 def read_records(path: Path, encoding: str | None = None) -> Records:
     "The records in a `.videos.csv` file, also after a spreadsheet has saved it."
-    records = {}
-    with reading(path, "a record of what was looked at"):
-        (sheet,) = read_sheets(path, lambda keys: "status" in keys, encoding)
-        settle(sheet.problems)
-        numbers = sheet.cells.filter(["seconds", "strangeness", "threshold"]).replace(",", ".", regex=True)
-        for row in sheet.cells.assign(**numbers).to_dict("records"):
-            fields = {name: json.loads(cell) if name in _JSON_FIELDS else cell for name, cell in row.items() if cell}
-            records[unguard(row["video"])] = Record(**fields)
+    sheets = read_sheets(path, lambda keys: {"video", "status"} <= set(keys), encoding)
+    if not sheets:
+        raise InputError(f"{path} is not a record of what was looked at: it needs `video` and `status`. Detect again.")
+    settle(sheets[0].problems)
+    cells, records = sheets[0].cells, {}
+    numbers = cells.filter(["seconds", "strangeness", "threshold"]).replace(",", ".", regex=True)
+    for where, row in zip(sheets[0].places(), cells.assign(**numbers).to_dict("records")):
+        with reading(where, "a record of what was looked at"):
+            records[unguard(row["video"])] = _from_row(row)
     return records
 
-# %% ../../nbs/io/results.ipynb #8a34417e
-def describe_spans(spans: Iterable[tuple[float, float]]) -> str:
+# %% ../../nbs/io/results.ipynb #426f7df8
+def describe_spans(spans: Iterable[Sequence[float]]) -> str:
     return listing((f"{start:.0f} to {end:.0f} s" for start, end in spans), 3)
 
 
@@ -115,7 +125,9 @@ def record_notes(records: Mapping[str, Record]) -> list[str]:
         ],
     }
     notes = [f"{kind}: {listing(named)}." for kind, named in kinds.items() if named]
-    if any(record.strangeness is None and record.status == "ok" for record in read.values()):
+    if any(
+        record.strangeness is None and record.threshold is not None for record in read.values() if record.status == "ok"
+    ):
         notes.append("It was not checked whether the inputs are like the training ones. A newly trained run checks.")
     if len({(record.run, record.threshold) for record in read.values()}) > 1:
         notes.append("These results come from several runs or thresholds, so their videos may not be comparable.")
@@ -216,8 +228,8 @@ def _joined(parts: Mapping[Path, Results], expected: Records) -> Results:
     tables = [part.found for part in parts.values()] or [pd.DataFrame(columns=DETECTION_COLUMNS)]
     return Results(pd.concat(tables, ignore_index=True), records)
 
-# %% ../../nbs/io/results.ipynb #e3479567
-def _result_files(path: Path) -> tuple[list[Path], list[Path]]:
+# %% ../../nbs/io/results.ipynb #0955249f
+def _result_files(path: Path, encoding: str | None) -> tuple[list[Path], list[Path]]:
     "The files that may be lists, and the records."
     if path.is_dir():
         files = find_files(path, [".csv", ".json", ".eaf", ".boris"])
@@ -225,10 +237,12 @@ def _result_files(path: Path) -> tuple[list[Path], list[Path]]:
         return [file for file in files if file not in records], records
     if path.name.endswith(RECORD_SUFFIX):
         raise InputError(f"{path} only says what was looked at. Give the list of detections beside it.")
-    records = [record_path(path)] if record_path(path).is_file() else []
-    if records and not path.exists():  # `found.eaf` stands for a `found.<video>.eaf` of each video
-        return sorted(path.parent.glob(f"{glob.escape(path.stem)}.*.eaf")) if path.suffix == ".eaf" else [], records
-    return find_files(path, []), records
+    if path.suffix.lower() == ".vtt":
+        raise InputError(f"{path} is subtitles, which are only for watching. Detect into a .csv file.")
+    if not record_path(path).is_file():
+        return find_files(path, []), []
+    lists = detection_paths(path, read_records(record_path(path), encoding))  # `found.eaf` may stand for several
+    return [file for file in lists if file.exists()], [record_path(path)]
 
 
 def read_results(given: str | Path | pd.DataFrame | Results, options: LabelOptions | None = None) -> Results | None:
@@ -241,7 +255,7 @@ def read_results(given: str | Path | pd.DataFrame | Results, options: LabelOptio
             return None
         records = RECORDS.validate_json(given.attrs.get("records", "{}"))
         return _reconciled(read_detections(given, corrected=True), records)
-    lists, record_files = _result_files(Path(given))
+    lists, record_files = _result_files(Path(given), options.encoding)
     parts = {path: part for path in lists if (part := _read_file(path, options))}
     if not parts and not record_files:
         return None

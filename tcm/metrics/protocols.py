@@ -6,7 +6,7 @@
 __all__ = ['SEGMENT_PROTOCOLS', 'LIST_PROTOCOLS', 'Protocol', 'choose_split', 'watched_only', 'fair_videos', 'truth_of',
            'score_detections', 'score_frames', 'scored_time', 'tally_watched', 'score_bouts']
 
-# %% ../../nbs/metrics/protocols.ipynb #66407d37
+# %% ../../nbs/metrics/protocols.ipynb #4cf1c9ce
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
@@ -17,7 +17,7 @@ import pandas as pd
 from ..core.errors import InputError, counted, listing, log
 from ..io.detections import is_long_list
 from ..io.labels.table import COLUMNS, Labels
-from ..io.labels.watched import Watched, cut_to, known_lengths, marked_spans, seconds_in, union, within
+from ..io.labels.watched import Watched, cut_to, intersection, known_lengths, marked_spans, seconds_in, union, within
 from ..io.names import match_names, spelled_as
 from ..io.presets import choose
 from ..io.splits import SPLITS
@@ -133,7 +133,7 @@ def _on_ambiguous(labels: Labels, found: pd.DataFrame) -> np.ndarray:
     )
     return np.isin(np.arange(len(found)), rows[iou > 0])
 
-# %% ../../nbs/metrics/protocols.ipynb #7188bc0e
+# %% ../../nbs/metrics/protocols.ipynb #a8bbf911
 def score_detections(
     labels: Labels,
     found: pd.DataFrame,
@@ -149,14 +149,14 @@ def score_detections(
     if not all(0 < tiou <= 1 for tiou in tious):
         raise InputError(f"A tIoU must be above 0 and at most 1, and these are {listing(tious)}.")
     found = _on_videos(labels, found, videos, rules.strays_are_false)
-    if silent := sorted(set(truth_of(labels, videos)["video"].unique()) - set(found["video"].unique())):
-        log.warning(f"These videos have no detections, so their actions count as missed: {listing(silent)}.")
     if not rules.class_free:
         found = found.assign(label=found["label"].map(_class_names(found["label"].unique(), labels)))
     whole, result = whole or (found["score"] < 0.02).any(), {"protocol": protocol, "videos": len(videos)}
     truth, found = watched_only(
         truth_of(labels, videos), found, marked_spans(labels.table) if watched is None else watched
     )
+    if silent := sorted(set(truth["video"]) - set(found["video"].unique())):
+        log.warning(f"These videos have no detections, so their actions count as missed: {listing(silent)}.")
     if rules.class_free:
         recall = average_recall(truth, found, tious)
         return result | {
@@ -170,7 +170,7 @@ def score_detections(
     result |= _by_class(ap.mean(axis=1), [*labels.segments["label"].unique(), *found["label"].unique()])
     return result | {"map_by_tiou": {f"{tiou:g}": value for tiou, value in ap.mean().items()}}
 
-# %% ../../nbs/metrics/protocols.ipynb #fddf63a8
+# %% ../../nbs/metrics/protocols.ipynb #b13a0dc9
 def score_frames(
     labels: Labels, scores: Mapping[str, pd.DataFrame], videos: list[str], protocol: str = "centres"
 ) -> dict[str, Any]:
@@ -185,8 +185,14 @@ def score_frames(
         log.warning(f"Left out: the scores of {counted(others, 'other video')}.")
     tables = {video: scores[matches[video]].astype(np.float32) for video in videos}
     spelled = _class_names({name for table in tables.values() for name in table.columns}, labels)
-    tables = {video: table.rename(columns=spelled) for video, table in tables.items()}
-    ap = frame_ap(truth_of(labels, videos), tables, rule, labels.durations, marked_spans(labels.table))
+    watched = marked_spans(labels.table)
+    for video, table in tables.items():
+        if (blank := table.isna().all(axis=1).to_numpy()).any():  # the time was missing
+            edges = np.concatenate([[0], (table.index[1:] + table.index[:-1]) / 2, [np.inf]])
+            seen = union(np.column_stack([edges[:-1], edges[1:]])[~blank])
+            watched[video] = intersection(watched.get(video, seen), seen)
+    tables = {video: table.rename(columns=spelled).fillna(0) for video, table in tables.items()}
+    ap = frame_ap(truth_of(labels, videos), tables, rule, labels.durations, watched)
     if ap.empty:
         raise InputError("No scored moment lies inside a labelled action. Check the rate and the unit of time.")
     return {"protocol": rule, "videos": len(videos)} | _by_class(

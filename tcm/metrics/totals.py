@@ -23,10 +23,10 @@ def merge_overlaps(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     bout = (~(rows["start"] < reached - 1e-9)).cumsum()
     return rows.groupby(bout).agg(dict.fromkeys([*keys, "start"], "first") | {"end": "max"}).reset_index(drop=True)
 
-# %% ../../nbs/metrics/totals.ipynb #fa1c534a
-def split_at_bins(spans: Spans, seconds: float) -> pd.DataFrame:
+# %% ../../nbs/metrics/totals.ipynb #42df1cbd
+def split_at_bins(spans: Spans, origin: float, seconds: float) -> pd.DataFrame:
     "The `start`, `end` and `bin_start` of each part of one video's spans."
-    origin, last = spans.min(), spans.max()
+    last = spans.max()
     bin_starts = origin + min(seconds, last) * np.arange(max(1, math.ceil((last - origin) / seconds)))
     edges = np.unique(np.concatenate([spans.ravel(), bin_starts]))
     middles = (edges[:-1] + edges[1:]) / 2
@@ -53,7 +53,7 @@ def _bout_parts(bouts: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
         carried_out=length.where(is_carried).groupby(level=0).transform("sum").where(is_first),
     )
 
-# %% ../../nbs/metrics/totals.ipynb #b13a7f9c
+# %% ../../nbs/metrics/totals.ipynb #ebde69c5
 MEASURES = ["count", "total_seconds", "mean_seconds", "latency_seconds", "watched_seconds"]
 _CARRIED = ["seconds_carried_in", "seconds_carried_out"]
 
@@ -62,15 +62,27 @@ def total_columns(keys: Sequence[str], seconds: float) -> list[str]:
     return [*keys, "bin_start", "bin_end", *MEASURES, *_CARRIED] if seconds < math.inf else [*keys, *MEASURES]
 
 
-def totals(bouts: pd.DataFrame, watched: Watched, grid: pd.DataFrame, seconds: float = math.inf) -> pd.DataFrame:
+def totals(
+    bouts: pd.DataFrame,
+    watched: Watched,
+    grid: pd.DataFrame,
+    seconds: float = math.inf,
+    observed: Watched | None = None,  # `watched`, before missing time was taken out
+) -> pd.DataFrame:
     "A row for each row of `grid`, which has `video`, `label` and perhaps `subject`, in each bin of so many `seconds`."
     watched = {video: spans for video, spans in watched.items() if len(spans)}
     if grid.empty or not watched:
         return pd.DataFrame(columns=total_columns(list(grid), seconds))
-    longest = max(np.ptp(spans) for spans in watched.values())
+    observed = {video: (observed or watched)[video] for video in watched}
+    longest = max(np.ptp(spans) for spans in observed.values())
     check_limit("With this bin, the table", "rows in a summary", len(grid) * max(1, longest / seconds))
-    times = pd.concat([split_at_bins(spans, seconds).assign(video=video) for video, spans in watched.items()])
-    bins = times.assign(length=times["end"] - times["start"]).groupby(["video", "bin_start"], as_index=False)
+    times, openings = (
+        pd.concat([split_at_bins(own[video], observed[video].min(), seconds).assign(video=video) for video in own])
+        for own in (watched, observed)
+    )
+    bins = (times["end"] - times["start"]).groupby([times["video"], times["bin_start"]]).sum()
+    opens = openings.groupby(["video", "bin_start"])["start"].min()
+    bins = pd.DataFrame({"watched_seconds": bins, "opens": opens}).dropna().reset_index()
     keys = [*grid.columns, "bin_start"]
     measured = (
         _bout_parts(bouts, times)
@@ -84,7 +96,7 @@ def totals(bouts: pd.DataFrame, watched: Watched, grid: pd.DataFrame, seconds: f
             seconds_carried_out=("carried_out", "sum"),
         )
     )
-    table = grid.merge(bins.agg(opens=("start", "min"), watched_seconds=("length", "sum"))).join(measured, on=keys)
+    table = grid.merge(bins).join(measured, on=keys)
     table = table.fillna(dict.fromkeys(["count", "total_seconds", *_CARRIED], 0)).astype({"count": int})
     table = table.assign(latency_seconds=table["onset"] - table["opens"], bin_end=table["bin_start"] + seconds)
     return table.sort_values(keys, ignore_index=True)[total_columns(list(grid), seconds)]
