@@ -153,7 +153,7 @@ def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
     return split, videos, caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #af0666cc
+# %% ../../nbs/inference/evaluate.ipynb #2a40a10f
 def _score_list(
     labels: Labels,
     results: Results,
@@ -182,7 +182,7 @@ def _score_list(
         )
     if options:
         mark_unlabelled(labels, _label_ends(labels) | durations, options.watched, videos)
-    ignore(labels.settle(), [(video, *span) for video, record in read.items() for span in record.missing])
+    ignore(labels.settle(), [(video, start, end) for video, record in read.items() for start, end in record.missing])
     found = actions_in(results.found)[DETECTION_COLUMNS]
     if protocol in LIST_PROTOCOLS:
         named = match_names(found["video"].unique(), labels.videos())

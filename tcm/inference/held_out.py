@@ -58,7 +58,7 @@ def already_seen(run: str | Path, sources: Mapping[str, Source], split: str = "t
     identities = lineage.identify(fingerprints, signatures_of(new, fingerprints) if lineage.signatures else {})
     return seen | {name for name, own in identities.items() if own in contents}
 
-# %% ../../nbs/inference/held_out.ipynb #6889043b
+# %% ../../nbs/inference/held_out.ipynb #96bb87e4
 def settle_watched(
     detector: Detector, labels: Labels, sources: Mapping[str, Source], answer: str | None, **reading: Any
 ) -> None:
@@ -84,7 +84,10 @@ def held_out_results(
     watched = {video: intersection(own.watched, marked.get(video, own.watched)) for video, own in records.items()}
     found = join({video: finding.found for video, finding in findings.items()})
     frames = {video: finding.frames for video, finding in findings.items()}
-    ignore(labels, [(video, *span) for video in labels.videos() if video in records for span in records[video].missing])
+    ignore(
+        labels,
+        [(video, start, end) for video in labels.videos() if video in records for start, end in records[video].missing],
+    )
     caveats = caveats | {"notes": caveats["notes"] + record_notes(records)}
     return HeldOut(labels, list(findings), found, join(bouts), watched, frames, caveats)
 
