@@ -98,7 +98,7 @@ class _Job:
             write_frame_scores(self.frame_scores, name, scores, self.overwrite)
         return found, record
 
-# %% ../../nbs/inference/detect.ipynb #17c29e6c
+# %% ../../nbs/inference/detect.ipynb #b094c92f
 def _detect_all(
     job: _Job, sources: Mapping[str, Source], keys: Mapping[str, str], journal: Journal, resume: bool
 ) -> dict[str, Entry]:
@@ -122,7 +122,7 @@ def _detect_all(
             log.warning("Stopped. What is finished has been kept, and --resume will do the rest.")
             raise
         else:
-            rows = found[["label", "start", "end", "score"]].to_numpy(object).tolist()
+            rows = list(zip(*(found[name].tolist() for name in ("label", "start", "end", "score"))))
             entries[name] = Entry(video=name, key=keys[name], record=record, rows=rows)
             journal.add(entries[name])
     return {name: entries[name] for name in sources}

@@ -39,7 +39,7 @@ from ..recipe.ethogram import Ethogram
 from ..recipe.familiarity import Familiarity
 from ..recipe.scalers import scaler_from_config
 
-# %% ../../nbs/inference/detector.ipynb #d3add806
+# %% ../../nbs/inference/detector.ipynb #af819c83
 class Finding(NamedTuple):
     "What was found in one video."
 
@@ -50,7 +50,11 @@ class Finding(NamedTuple):
 
 _NO_ROWS = pd.DataFrame(columns=["label", "start", "end", "score"], dtype=float).astype({"label": str})
 
-# %% ../../nbs/inference/detector.ipynb #15589022
+
+def _shifted(rows: pd.DataFrame, seconds: float) -> pd.DataFrame:
+    return rows.assign(start=rows["start"] + seconds, end=rows["end"] + seconds) if seconds else rows
+
+# %% ../../nbs/inference/detector.ipynb #f3703d19
 @dataclass
 class Scanner:
     "A model, and what turns its scores into seconds."
@@ -64,16 +68,16 @@ class Scanner:
     familiarity: Familiarity | None = None
 
     def _scan_part(
-        self, part: Features, floor: float, class_free: bool, times: np.ndarray | None
+        self, part: Features, span: tuple[float, float], floor: float, class_free: bool, times: np.ndarray | None
     ) -> tuple[pd.DataFrame, np.ndarray | None]:
-        "The detections in one visible part, and its scores at these `times`."
+        "The detections in one visible `span`, and its scores at these `times`."
         frames = times is not None
         picks, *by_step = find_actions(self.model, self.framing, self.decoding, part, floor, class_free, frames)
         stride, painted = self.framing.stride(part), None
         if frames:
             steps, support = map(np.concatenate, by_step)
             painted = paint_scores(picks, steps, support, part.clock.steps(times) / stride, self.decoding)
-        start, end = part.clock.seconds(picks[["start", "end"]].to_numpy() * stride).T
+        start, end = part.clock.seconds(picks[["start", "end"]].to_numpy() * stride).clip(*span).T
         labels = np.array(["action"] if class_free else self.classes, dtype=object)[picks["label"]]
         return picks.assign(label=pd.Series(labels, dtype=str), start=start, end=end), painted
 
@@ -94,8 +98,8 @@ class Scanner:
         tables, scores = [_NO_ROWS], np.full((len(times), len(self.classes)), np.nan, np.float32)
         for (start, end), part in visible_parts(given, prepared or self.framing.scaler.prepare(given)).items():
             inside = (start <= times) & (times < end) if given.missing else slice(None)
-            table, painted = self._scan_part(part, floor, class_free, times[inside] if frames else None)
-            tables.append(table.assign(**table[["start", "end"]].clip(start, end)))
+            table, painted = self._scan_part(part, (start, end), floor, class_free, times[inside] if frames else None)
+            tables.append(table)
             scores[inside] = painted if frames else 0
         found = pd.concat(tables[1:] or tables)
         found = found[(found["score"] >= threshold) & (found["end"] > found["start"])]
@@ -106,12 +110,10 @@ class Scanner:
         "The default list, from one video's long list and its visible `spans`. With a `threshold`, no bout scores less."
         tables, strict = [], threshold is not None
         for start, end in spans:
-            own = found[(found["start"] >= start) & (found["start"] < end)]
-            own = own.assign(**(own[["start", "end"]] - start))
-            bouts = find_bouts(
-                own, end - start, self.ethogram, threshold or self.threshold, self.decoding.order, strict
-            )
-            tables.append(bouts.assign(**(bouts[["start", "end"]] + start)))
+            own = found[found["start"].between(start, end, "left")] if len(spans) > 1 else found
+            least = threshold or self.threshold
+            bouts = find_bouts(_shifted(own, -start), end - start, self.ethogram, least, self.decoding.order, strict)
+            tables.append(_shifted(bouts, start))
         return pd.concat(tables or [_NO_ROWS], ignore_index=True)
 
     def _record(self, given: Features, prepared: Features, found: pd.DataFrame, threshold: float) -> Record:

@@ -199,17 +199,17 @@ def _label_ends(*sides: Labels) -> dict[str, float]:
     ends = pd.concat([labels.table for labels in sides]).groupby("video")["end"].max().dropna()
     return ends.to_dict() | sides[0].durations
 
-# %% ../../nbs/inference/evaluate.ipynb #f15579b4
+# %% ../../nbs/inference/evaluate.ipynb #8190f98d
 def _score_by_frame(
     labels: Labels, given: Any, split: str | None, protocol: str, options: LabelOptions | None
 ) -> dict[str, Any]:
     split, videos, caveats = _videos(labels, split)
     scores = given if isinstance(given, Mapping) else FrameScores(given)
-    if options and labels.doubts is None:
-        durations = {video: scores[name].index[-1] for video, name in match_names(videos, scores).items()}
-        mark_unlabelled(labels, durations, options.watched, videos)
-    elif options:
-        mark_unlabelled(labels, {}, options.watched, videos)
+    if options:
+        named = match_names(videos if labels.doubts is None else [], scores)  # a run has its doubts already
+        mark_unlabelled(
+            labels, {video: scores[name].index[-1] for video, name in named.items()}, options.watched, videos
+        )
     return {"split": split} | score_frames(labels.settle(), scores, videos, protocol) | caveats
 
 # %% ../../nbs/inference/evaluate.ipynb #24af8d6b

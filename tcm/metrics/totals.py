@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MEASURES', 'merge_overlaps', 'split_at_bins', 'total_columns', 'totals']
 
-# %% ../../nbs/metrics/totals.ipynb #6f5e2f53
+# %% ../../nbs/metrics/totals.ipynb #11122522
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -23,21 +23,27 @@ def merge_overlaps(rows: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     bout = (~(rows["start"] < reached - 1e-9)).cumsum()
     return rows.groupby(bout).agg(dict.fromkeys([*keys, "start"], "first") | {"end": "max"}).reset_index(drop=True)
 
-# %% ../../nbs/metrics/totals.ipynb #42df1cbd
-def split_at_bins(spans: Spans, origin: float, seconds: float) -> pd.DataFrame:
-    "The `start`, `end` and `bin_start` of each part of one video's spans."
+# %% ../../nbs/metrics/totals.ipynb #795e5dc6
+def split_at_bins(spans: Spans, origin: float, seconds: float) -> np.ndarray:
+    "The start, the end and the bin's start of each part of one video's spans."
     last = spans.max()
     bin_starts = origin + min(seconds, last) * np.arange(max(1, math.ceil((last - origin) / seconds)))
     edges = np.unique(np.concatenate([spans.ravel(), bin_starts]))
     middles = (edges[:-1] + edges[1:]) / 2
-    parts = pd.DataFrame({"start": edges[:-1], "end": edges[1:]})
-    parts["bin_start"] = bin_starts[bin_starts.searchsorted(middles) - 1]
+    parts = np.column_stack([edges[:-1], edges[1:], bin_starts[bin_starts.searchsorted(middles) - 1]])
     return parts[contains(spans, middles) & (np.diff(edges) > 1e-9)]
 
-# %% ../../nbs/metrics/totals.ipynb #fd661ac1
+
+def _binned(watched: Watched, origins: Mapping[str, float], seconds: float) -> pd.DataFrame:
+    parts = [split_at_bins(spans, origins[video], seconds) for video, spans in watched.items()]
+    table = pd.DataFrame(np.concatenate(parts), columns=["start", "end", "bin_start"])
+    return table.assign(video=np.repeat(list(watched), [len(own) for own in parts]))
+
+# %% ../../nbs/metrics/totals.ipynb #d5d881c4
 def _bout_parts(bouts: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
     "The parts of `bouts` in the watched `times`, with their bins and their shares of each measure."
-    spans = {video: rows[["start", "end"]].to_numpy() for video, rows in times.groupby("video")}
+    edges = times[["start", "end"]].to_numpy()
+    spans = {video: edges[rows] for video, rows in times.groupby("video").indices.items()}
     bouts = bouts[bouts["video"].isin(list(spans))].reset_index(drop=True)
     lasting = bouts.assign(end=np.maximum(bouts["end"], np.nextafter(bouts["start"], np.inf)))  # or a point is cut away
     bins = times.assign(span=times.groupby("video").cumcount()).set_index(["video", "span"])["bin_start"]
@@ -53,7 +59,7 @@ def _bout_parts(bouts: pd.DataFrame, times: pd.DataFrame) -> pd.DataFrame:
         carried_out=length.where(is_carried).groupby(level=0).transform("sum").where(is_first),
     )
 
-# %% ../../nbs/metrics/totals.ipynb #ebde69c5
+# %% ../../nbs/metrics/totals.ipynb #6909a04a
 MEASURES = ["count", "total_seconds", "mean_seconds", "latency_seconds", "watched_seconds"]
 _CARRIED = ["seconds_carried_in", "seconds_carried_out"]
 
@@ -76,10 +82,8 @@ def totals(
     observed = {video: (observed or watched)[video] for video in watched}
     longest = max(np.ptp(spans) for spans in observed.values())
     check_limit("With this bin, the table", "rows in a summary", len(grid) * max(1, longest / seconds))
-    times, openings = (
-        pd.concat([split_at_bins(own[video], observed[video].min(), seconds).assign(video=video) for video in own])
-        for own in (watched, observed)
-    )
+    origins = {video: spans.min() for video, spans in observed.items()}
+    times, openings = _binned(watched, origins, seconds), _binned(observed, origins, seconds)
     bins = (times["end"] - times["start"]).groupby([times["video"], times["bin_start"]]).sum()
     opens = openings.groupby(["video", "bin_start"])["start"].min()
     bins = pd.DataFrame({"watched_seconds": bins, "opens": opens}).dropna().reset_index()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #d6704759
+# %% ../../nbs/viz/report.ipynb #5f76fcb6
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,20 @@ import pandas as pd
 
 from ..core.devices import Device, on_device
 from ..core.errors import InputError, counted, listing, log, progress
-from ..core.files import Paths, by_stem, find_files
+from ..core.files import Paths, by_stem, find_files, is_stored
 from ..core.outputs import claim, write_output
 from ..features import Features
 from ..inference.detector import Detector, Finding
 from ..inference.held_out import already_seen, held_out_results, settle_watched
 from ..inference.results import OUT_OF_FOLD, HeldOut, out_of_fold
-from ..io.dataset import Inputs, find_inputs, is_video
+from ..io.dataset import Inputs, find_inputs, is_video, read_against
 from ..io.feature_files import Source
 from ..io.labels.read import load_truth, name_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.watched import complement, cut_to
 from ..io.missing import visible
 from ..io.names import match_names, spelled_as
+from ..io.presets import detection_preset
 from ..io.video import VIDEO_SUFFIXES
 from ..metrics.protocols import choose_split, fair_videos, truth_of
 from .gradcam import has_activation, plot_detection_cam
@@ -35,13 +36,23 @@ from .page import render, scored
 from .player import timeline
 from .timeline import plot_region
 
-# %% ../../nbs/viz/report.ipynb #518c58c4
+# %% ../../nbs/viz/report.ipynb #79e24f1b
 def _choose(
-    run: Path, sources: dict[str, Source], labels: Any, split: str | None, options: LabelOptions | None
+    run: Path,
+    sources: dict[str, Source],
+    labels: Any,
+    split: str | None,
+    options: LabelOptions | None,
+    rate: float | None,
 ) -> tuple[Labels, str, list[str]]:
     "The labels, under the inputs' names; the split; and its inputs, of which there may be none."
     own, preset = load_truth(run)
-    given = load_truth(labels, options, preset)[0] if labels is not None else own
+    if labels is None:
+        given = own
+    elif not isinstance(labels, pd.DataFrame) and is_stored(Path(labels)):
+        given = load_truth(labels)[0]
+    else:
+        given = read_against(labels, sources, detection_preset(preset).label_options(options), rate).settle()
     if not (names := match_names(given.videos(), sources)) and labels is not None:
         raise InputError(f"{name_of(labels)} names {listing(given.videos())}, but the inputs are {listing(sources)}.")
     chosen, kept, table = split or "held-out", [], given.table[given.table["video"].isin(list(names))]
@@ -164,7 +175,7 @@ def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: st
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #35cf10b8
+# %% ../../nbs/viz/report.ipynb #cd333514
 @on_device
 def report(
     run: str | Path,
@@ -188,7 +199,7 @@ def report(
     files = by_stem(find_files(videos, VIDEO_SUFFIXES)) if videos else {}
     files |= (filmed := {name: source.path for name, source in sources.items() if is_video(source)})
     folds = out_of_fold(run) if split == OUT_OF_FOLD or (not split and "folds" in detector.config) else None
-    truth, split, names = _choose(Path(run), sources, labels, split, options)
+    truth, split, names = _choose(Path(run), sources, labels, split, options, rate)
     if not names and not folds:
         raise InputError(
             f"The inputs have no {split.replace('unlabelled', 'new')} video that the run did not train on. See --split."

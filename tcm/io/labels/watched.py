@@ -69,20 +69,22 @@ def within(watched: Watched, durations: Mapping[str, float]) -> dict[str, Spans]
     whole = {video: union(np.array([0, seconds])) for video, seconds in durations.items()}
     return {video: intersection(watched[video], own) if video in watched else own for video, own in whole.items()}
 
-# %% ../../../nbs/io/labels/watched.ipynb #a7607b3c
+# %% ../../../nbs/io/labels/watched.ipynb #dc1fd9e1
 def cut_to(watched: Watched, rows: pd.DataFrame) -> pd.DataFrame:
     "The watched parts of `rows`. Each keeps its row's index, and gains the number of its `span`."
-    marked = rows["video"].isin(list(watched))
-    parts = [rows[~marked].assign(span=0)]
-    for video, own in rows[marked].groupby("video"):
-        spans = watched[video]
-        first = np.searchsorted(spans[:, 1], own["start"], side="right")
-        counts = (np.searchsorted(spans[:, 0], own["end"]) - first).clip(min=0)
-        span = np.arange(counts.sum()) + np.repeat(first - (counts.cumsum() - counts), counts)
-        own = own.iloc[np.repeat(np.arange(len(own)), counts)]
-        parts.append(
-            own.assign(
-                start=np.maximum(own["start"], spans[span, 0]), end=np.minimum(own["end"], spans[span, 1]), span=span
-            )
-        )
-    return pd.concat(parts).sort_index(kind="stable")
+    starts, ends = rows["start"].to_numpy(float), rows["end"].to_numpy(float)
+    first, counts = np.zeros(len(rows), int), np.ones(len(rows), int)
+    every, offsets = [np.array([[-np.inf, np.inf]])], np.zeros(len(rows), int)  # the one span of unmarked videos
+    total = 1
+    for video, own in rows.groupby("video").indices.items():
+        if (spans := watched.get(video)) is not None:
+            first[own] = np.searchsorted(spans[:, 1], starts[own], side="right")
+            counts[own] = (np.searchsorted(spans[:, 0], ends[own]) - first[own]).clip(min=0)
+            offsets[own] = total
+            every.append(spans)
+            total += len(spans)
+    source = np.repeat(np.arange(len(rows)), counts)
+    span = np.arange(len(source)) + (first - (counts.cumsum() - counts))[source]
+    limits = np.concatenate(every)[offsets[source] + span]
+    start, end = np.maximum(starts[source], limits[:, 0]), np.minimum(ends[source], limits[:, 1])
+    return rows.iloc[source].assign(start=start, end=end, span=span).sort_index(kind="stable")
