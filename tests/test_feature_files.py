@@ -18,7 +18,7 @@ from tcm.core.errors import InputError
 from tcm.features import Clock, Features
 from tcm.inference.detector import Detector
 from tcm.io.dataset import check, feature_dataset, find_inputs
-from tcm.io.feature_files import FeatureSet, fixed_rate
+from tcm.io.feature_files import FeatureSet, Source, fixed_rate
 from tcm.train.detector import train_detector
 from tcm.train.detector_batches import window_batches
 from tcm.train.windows import Augmentation
@@ -311,3 +311,16 @@ def test_a_spawned_worker_makes_the_same_batches(generated, detector, monkeypatc
     assert batches.workers
     spawned = list(DataLoader(batches, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
     torch.testing.assert_close(spawned, [batches[0], batches[1]])
+
+
+@pytest.mark.parametrize("column, name", [("landmark", lambda n: n % 5), ("track", lambda n: "ab"[n // 20])])
+def test_long_tables_with_no_clock_are_refused(tmp_path, column, name):
+    (tmp_path / "a.csv").write_text(f"{column},x\n" + "".join(f"{name(n)},{n * n % 37}.5\n" for n in range(40)))
+    with pytest.raises(InputError, match=f"its {column} column has"):
+        Source(tmp_path / "a.csv").read()
+
+
+def test_rows_that_are_mostly_text_are_not_headers(tmp_path):
+    (tmp_path / "a.csv").write_text("site,sex,x\n" + "".join(f"north,f,{n * n}\n" for n in range(30)))
+    stored = Source(tmp_path / "a.csv").read()
+    assert stored.columns == ["x"] and stored.values.ravel().tolist() == [n * n for n in range(30)]

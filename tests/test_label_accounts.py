@@ -7,9 +7,12 @@ import pytest
 from helpers import rows
 
 from tcm.core.errors import InputError
+from tcm.inference.extract import extract
+from tcm.io.clips import read_clips
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions
 from tcm.io.labels.watched import marked_spans
+from tcm.io.video import write_video
 
 DIG = [["pen", "dig", 2, 6, ""]]
 
@@ -53,12 +56,16 @@ READ = {
     "pen_No focal subject.tsv": "time\tdig\n0\t0\n2\t1\n4\t1\n6\t0\n",
     "units.json": json.dumps({"video": "pen", "units": "ms", "rows": [{"label": "dig", "start": 2000, "end": 6000}]}),
     "export.json": json.dumps([TASK]),
+    "fenced.csv": "```csv\nvideo,label,start,end\npen,dig,2,6\n```\n",
+    "markdown.txt": "| video | label | start | end |\n|---|:---|---|---|\n| pen | dig | 2 | 6 |\n",
+    "pen.Table.1.selections.txt": "Begin Time (s)\tEnd Time (s)\tAnnotation\n2\t6\tdig\n",
 }
 
 
 @pytest.mark.parametrize("name", READ)
 def test_what_other_tools_export(read, name):
-    assert rows(read(READ[name], name)) == DIG
+    labels = read(READ[name], name)
+    assert rows(labels) == DIG and labels.videos() == ["pen"]
 
 
 def test_a_column_of_one_observation_may_name_the_video(read):
@@ -127,11 +134,17 @@ def flags(count, first, last, every=1):
     return "frame,dig\n" + "".join(f"{n},{int(first <= n < last)}\n" for n in range(0, count, every))
 
 
+def timed(times, start, end):
+    return "time,dig\n" + "".join(f"{time},{int(start <= time < end)}\n" for time in times)
+
+
 FRAMES = {
     "a row for each frame": (flags(90, 10, 50), 10, DROPPED, "own times"),
     "a row for every fifth": (flags(90, 10, 50, every=5), 10, DROPPED, "own times"),
     "a name a line": ("background\n" * 10 + "dig\n" * 40 + "background\n" * 40, 10, DROPPED, "own times"),
     "segments": ("label,start_frame,end_frame\ndig,10,50\n", 10, DROPPED, "own times"),
+    "seconds that count frames": (timed(np.arange(90) / 10, 1, 5), 10, DROPPED, "own times"),
+    "true seconds": (timed(DROPPED[:-1], 2, 6), 10, DROPPED, ""),
     "a wrong rate": (flags(100, 20, 60), 12, STEADY, "own times"),
     "kept by the clock": (flags(100, 20, 60), 10, DROPPED, ""),
     "kept at a lower rate": (flags(20, 4, 12), 2, STEADY, ""),
@@ -160,3 +173,71 @@ def test_a_column_of_bad_times_makes_few_messages(read):
     labels = read("video,label,start,end\n" + "".join(f"pen,dig,day {n},6\n" for n in range(50)))
     assert len({problem.where for problem in labels.problems}) == 50
     assert len({problem.message for problem in labels.problems}) == 4
+
+
+STATES = {
+    "changes": "time,behavior\n0,rest\n2.1,dig\n6.3,rest\n17,climb\n",
+    "closed": "time,code,class\n2,dig,1\n6,rest,1\n19,END,0\n",
+    "key frames": "frame,label\n0,rest\n8,dig\n18,rest\n26,climb\n36,rest\n",
+    "samples": "time,behavior\n" + "".join(f"{5 * n},{'dig' if 2 < n < 6 else 'rest'}\n" for n in range(12)),
+    "pairs": "time,behavior\n2,dig\n6,dig\n17,climb\n19,climb\n44,dig\n45,dig\n",
+}
+
+
+@pytest.mark.parametrize("case", STATES)
+def test_states_are_not_taken_for_points(read, case):
+    with pytest.raises(InputError, match="last until the next row.*--point-length"):
+        read(STATES[case], fps=10).settle()
+    assert len(rows(read(STATES[case], fps=10, point_length=1))) == STATES[case].count("\n") - 1
+
+
+MISLEADING = {
+    "row 3: its present column": "video,label,start,end,present\npen,dig,2,6,True\npen,dig,6,9,False\n",
+    "row 2: its exclude column": "video,label,start,end,exclude\npen,dig,2,6,1\npen,dig,7,9,0\n",
+    "--unit frames": "start,end,type\n1,50,other\n51,150,dig\n151,500,other\n",
+    "every class at every frame": "frame,behavior,value\n0,dig,1\n0,run,0\n1,dig,1\n1,run,0\n",
+    "not evenly spaced": "time,dig\n0,0\n3,1\n6.5,0\n10,1\n16,0\n",
+}
+
+
+@pytest.mark.parametrize("says", MISLEADING)
+def test_rows_that_would_be_misread_are_refused(read, says):
+    with pytest.raises(InputError, match=says):
+        read(MISLEADING[says], fps=10).settle()
+
+
+def test_a_remark_is_no_video(read):
+    labels = read("video,label,start,end\npen,dig,2,6\nquiet\nquiet pen,\nSaved on Monday\n")
+    assert labels.videos() == ["pen", "quiet", "quiet pen"]
+    assert [problem.where[-5:] for problem in labels.problems] == ["row 5"]
+
+
+def test_a_binary_table_may_be_named_for_its_subject(read):
+    text = "time\tdig\n0\t0\n2\t1\n4\t1\n6\t0\n"
+    labels = read(text, "pen_hen_1.tsv", known=["pen"])
+    assert rows(labels) == DIG and labels.segments["subject"].tolist() == ["hen_1"]
+    assert read(text, "pen_2.tsv", known=["pen"]).videos() == ["pen_2"]
+
+
+def test_classes_of_frames_may_be_numbers(read):
+    labels = read("frame,label\n" + "".join(f"{n},{code}\n" for n, code in enumerate([0, 0, 0, 2, 1, -1])), fps=1)
+    assert "0 is learned as a class" in said(labels) and "unlabelled frames" in said(labels)
+    assert [row[1:4] for row in rows(labels)] == [["0", 0, 3], ["2", 3, 4], ["1", 4, 5]]
+    assert labels.marks[["start", "end"]].to_numpy().tolist() == [[5, 6]]
+
+
+def test_only_times_that_say_something_new_are_named(read):
+    header = "video,label,start,end,start_frame,duration\n"
+    assert said(read(header + "pen,dig,2,6,50,4\n")) == ""
+    assert said(read(header + "pen,dig,2,6,50,9\n")) == "these columns are not used: duration."
+
+
+def test_recordings_that_are_passed_over_are_named(tmp_path, caplog):
+    write_video(tmp_path / "dig/a.mp4", np.zeros((4, 16, 16, 3), np.uint8))
+    (tmp_path / "dig/b.h264").write_bytes(b"\0\0\0\1")
+    np.save(tmp_path / "dig/a.npy", np.zeros(3))
+    assert read_clips(tmp_path)["video"].tolist() == ["a"]
+    (tmp_path / "dig/a.mp4").unlink()
+    with pytest.raises(InputError, match="no videos"):
+        extract(tmp_path, tmp_path / "features")
+    assert caplog.text.count("b.h264: not a format") == 2 and "a.npy" not in caplog.text

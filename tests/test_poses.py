@@ -240,4 +240,5 @@ def test_any_count_of_animals_and_points_with_some_never_seen(tmp_path, shape):
     assert np.shape(detector.framing.scaler.skeleton.points)[:2] == shape
     for lost in (3, 3 * shape[1], frame.shape[1]):
         frame.iloc[:, :lost] = np.nan
-        assert np.isfinite(detector.frame_scores(frame, rate=5)["video"]).all(axis=None)
+        scored = np.isfinite(detector.frame_scores(frame, rate=5)["video"])
+        assert (scored == (lost < 3 * shape[1])).all(axis=None)  # time in which a whole animal is lost is missing

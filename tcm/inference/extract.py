@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract_all', 'extract']
 
-# %% ../../nbs/inference/extract.ipynb #1b903265
+# %% ../../nbs/inference/extract.ipynb #c995beb4
 import os
 import shutil
 from collections.abc import Iterable
@@ -31,10 +31,12 @@ from tcm.core.files import (
     relative_path,
 )
 from ..core.outputs import check_replaceable, claim, output, write_output
+from ..core.problems import settle
 from ..io.copies import cached_signature
-from ..io.feature_files import Source
+from ..io.feature_files import FEATURE_SUFFIXES, Source
 from ..io.region import parse_crop, place_crop
 from ..io.tones import PLAIN, Tones
+from ..io.unread import note_unread
 from ..io.video import VIDEO_SUFFIXES, choose_tones, read_frames, was_misread
 
 # %% ../../nbs/inference/extract.ipynb #c8183951
@@ -123,7 +125,7 @@ def extract_all(files: list[Path], out: Path, extractor: Any, overwrite: bool = 
 
     return [failure for failure in shared_map(attempt, files, "Extracting") if failure]
 
-# %% ../../nbs/inference/extract.ipynb #d6bd22fa
+# %% ../../nbs/inference/extract.ipynb #441e192a
 def _tones_for(out: Path, files: list[Path]) -> Tones:
     folder = out / "extractor"
     kept = Tones.from_config(read_config(folder, "extractor")["settings"]) if is_stored(folder) else PLAIN
@@ -145,6 +147,7 @@ def extract(
     from tcm.inference.extractor import Extractor  # timm is slow to import, and features do not need it
 
     files, out = list(by_stem(find_files(videos, VIDEO_SUFFIXES)).values()), Path(out)
+    once(lambda: settle(note_unread(videos, known=FEATURE_SUFFIXES)))
     if not files:
         raise InputError(f"There are no videos in {listing(as_paths(videos))}.")
     sizes = {}

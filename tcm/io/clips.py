@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'clip_names', 'read_list', 'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #da4ef506
+# %% ../../nbs/io/clips.ipynb #0b9fd15e
 import copy
 import hashlib
 import re
@@ -23,7 +23,7 @@ from PIL import Image
 from ..core.errors import InputError, check_limit, listing, log
 from ..core.files import Paths, as_paths, checksum, is_stored, walk
 from ..core.problems import Problem, settle
-from .feature_files import as_array
+from .feature_files import FEATURE_SUFFIXES, as_array
 from .labels.columns import count_roles, find_roles, missing_role
 from .labels.raters import choose_rater
 from .labels.table import LabelOptions, Labels
@@ -32,6 +32,7 @@ from .region import Region
 from .sheets import Sheet, names, read_sheets, read_text
 from .splits import SPLITS
 from .tones import PLAIN, Tones
+from .unread import note_unread
 from tcm.io.video import (
     FOLDER_RATE,
     IMAGE_SUFFIXES,
@@ -237,13 +238,14 @@ def _list_rows(path: Path | str, listed: pd.DataFrame, root: Path, split: str) -
     if missing:
         log.warning(f"{path}: these are not in {root} (see --videos), and are left out: {listing(missing)}.")
 
-# %% ../../nbs/io/clips.ipynb #5e72d774
+# %% ../../nbs/io/clips.ipynb #59f3434e
 def _path_rows(sources: Paths, videos: str | Path | None, options: LabelOptions | None) -> pd.DataFrame:
     rows: list[tuple[Path, str, str]] = []
     for source in (paths := as_paths(sources)):
         words = re.findall("[a-z]+", source.stem.casefold()) if len(paths) > 1 else []
         split = next((word for word in words if word in SPLITS), "")
         if source.is_dir():
+            settle(note_unread(source, known=FEATURE_SUFFIXES + IMAGE_SUFFIXES))
             rows += [(clip, label, own or split) for clip, label, own in _folder_rows(source)]
         else:
             listed = read_list(source, options)

@@ -6,7 +6,7 @@
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'as_matrix', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources',
            'in_order', 'fixed_rate', 'Shelved', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #06574fe5
+# %% ../../nbs/io/feature_files.ipynb #07f5c39b
 import copy
 import hashlib
 import json
@@ -28,15 +28,14 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing, reading
-from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files, walk
+from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
 from ..core.problems import Problem, settle
 from ..features import Clock, Features
 from .feature_tables import Selection, Stored, frame_cells, holds_labels, read_cells, table_features
 from .names import tracked_video
 from .pose_files import array_tracks, holds_tracks, is_pose, line_up, read_tracks, table_tracks
 from .sheets import read_text
-from .unread import UNKNOWN_FORMAT, unread_data
-from .video import VIDEO_SUFFIXES
+from .unread import UNKNOWN_FORMAT, note_unread
 
 # %% ../../nbs/io/feature_files.ipynb #f5ec06d6
 FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".csv", ".h5", ".hdf5")
@@ -273,18 +272,10 @@ def _name_tracks(sources: list[tuple[str, Source]], notes: list[Problem]) -> lis
             ]
     return named
 
-# %% ../../nbs/io/feature_files.ipynb #cf242e3c
-def _unread(paths: Paths, used: set[Path]) -> list[Problem]:
-    "For each folder given, one line that names the data in it that no reader takes."
-    problems = []
-    for folder in filter(Path.is_dir, as_paths(paths)):
-        others = [file for file in walk(folder) if file not in used and file.suffix.lower() not in VIDEO_SUFFIXES]
-        if unread := unread_data(others, used):
-            names = [f"the pictures in {path}" if path.is_dir() else path.relative_to(folder) for path in unread]
-            problems.append(Problem(str(folder), f"left out {listing(names, 20)}: {UNKNOWN_FORMAT}"))
-    return problems
+# %% ../../nbs/io/feature_files.ipynb #66a5cc44
+#| export
 
-# %% ../../nbs/io/feature_files.ipynb #53b2b4ec
+# %% ../../nbs/io/feature_files.ipynb #31ea7ac4
 def find_sources(
     paths: Paths, suffixes: Iterable[str] = FEATURE_SUFFIXES, problems: list[Problem] | None = None
 ) -> dict[str, Source]:
@@ -295,7 +286,7 @@ def find_sources(
     for file in find_files(paths, tuple(suffixes)):
         with _setting_aside(failures, str(file)):
             found += _entries(file).items()
-    notes = _unread(paths, {source.path for _, source in found} | set(map(Path, failures)))
+    notes = note_unread(paths, {source.path for _, source in found} | set(map(Path, failures)))
     sources: dict[str, Source] = {}
     for name, source in _name_tracks(found, notes):
         if sources.setdefault(name, source) != source:

@@ -41,24 +41,29 @@ def holds_labels(path: Path) -> bool:
             return set(roles) <= {"label", "time"} and len(roles) == 2 or status_column(sheet) is not None
     return False
 
-# %% ../../nbs/io/feature_tables.ipynb #5e03548a
+# %% ../../nbs/io/feature_tables.ipynb #4d37c51e
+def _kinds_of_cells(row: list[str]) -> tuple[set[int], list[str]]:
+    "The positions of a row's words, and its other cells that are not blank."
+    cells = pd.Series(row, dtype=str)
+    cells = cells[~cells.str.strip().str.lower().isin(["", "na", "nan", "n/a", "null"])]
+    words = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").isna() & ~cells.str.contains(r"\d:\d\d")
+    return set(cells.index[words]), cells[~words].tolist()
+
+
 def _header_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
     "The delimiter, and the rows down to the last header."
     delimiter, count = next((mark for mark in "\t;" if mark in lines[-1]), ","), 0
     rows = list(csv.reader(lines, delimiter=delimiter))
+    text_columns = _kinds_of_cells(rows[-1])[0]
     for number, row in enumerate(rows, start=1):
-        cells = pd.Series(
-            [cell for cell in row if cell.strip().lower() not in ("", "na", "nan", "n/a", "null")], dtype=str
-        )
-        words = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").isna() & ~cells.str.contains(r"\d:\d\d")
-        counting = (
-            not count
-            and len(row) > 2
-            and cells[~words].tolist() == [str(n) for n in range(len(row) - 1 + (row[0] == "0"))]
-        )
-        if len(cells) and not counting and words.mean() <= 0.5:
+        words, numbers = _kinds_of_cells(row)
+        if not words and not numbers:
+            continue
+        counting = not count and len(row) > 2 and numbers == [str(n) for n in range(len(row) - 1 + (row[0] == "0"))]
+        named = row[0] in ("individuals", "bodyparts")  # DeepLabCut's, whose names may be numbers
+        if numbers and not counting and not named and (len(words) <= len(numbers) or words == text_columns):
             break
-        count = number if len(cells) else count
+        count = number
     return delimiter, rows[:count]
 
 
@@ -72,14 +77,14 @@ def read_cells(path: Path) -> tuple[pd.DataFrame, list[list[str]]]:
         raise InputError(f"{path} has no rows of numbers.")
     if delimiter != "," and re.search(r"\d,\d", body) and (found := re.search(r"\d+\.\d{3}\b", body)):
         raise InputError(f"{path} has decimal commas, and also {found[0]}. Save it without thousands separators.")
-    table = pd.read_csv(
-        io.StringIO(body.replace(",", ".") if delimiter != "," else body),
-        sep=delimiter,
-        header=None,
-        low_memory=False,
-        skipinitialspace=True,
-        na_values=["-"],
-    )
+    text = io.StringIO(body.replace(",", ".") if delimiter != "," else body)
+    try:
+        table = pd.read_csv(text, sep=delimiter, header=None, low_memory=False, skipinitialspace=True, na_values=["-"])
+    except pd.errors.ParserError as error:
+        raise InputError(
+            f"{path} is not one table ({str(error).strip()}). Delete any lines above its header, and give every row "
+            "the same columns."
+        ) from None
     table.index += len(headers) + 1
     headers = [row for row in headers if any(row[1:]) or table.shape[1] == 1]
     headers = [[""] * (table.shape[1] - len(row)) + row[: table.shape[1]] for row in headers]  # R omits the first name
@@ -206,7 +211,12 @@ def _apply_clock(
         stored.unit_in_doubt = not units[column] and not dated and (step > 5 or bool((places % 1 == 0).all()))
         stored.notes += ["its times are dates, and are counted from its first row."] * bool(dated)
 
-# %% ../../nbs/io/feature_tables.ipynb #cc0314ca
+# %% ../../nbs/io/feature_tables.ipynb #9f92cce8
+_WHOSE = re.compile(
+    r"(video|track|animal|individual|subject|person|landmark|keypoint|body_?part|joint|node|name|id)s?(_(id|idx|index|name))?"
+)
+
+
 def _steps_evenly(values: pd.Series) -> bool:
     "Whether nearly every change from one row to the next is about the same rise, as in a counter."
     changes = values.diff()[1:]
@@ -215,7 +225,7 @@ def _steps_evenly(values: pd.Series) -> bool:
 
 
 def _check_one_row_each(path: Path | str, table: pd.DataFrame, titles: list[str]) -> None:
-    "Refuse a table in which some column counts frames, and gives one frame several rows."
+    "Refuse a table that gives one frame several rows."
     first = table.iloc[:, :4]
     identities = [column for column in first if 1 < first[column].nunique() <= len(first) / 4]
     for column, cells in first.items():
@@ -231,6 +241,12 @@ def _check_one_row_each(path: Path | str, table: pd.DataFrame, titles: list[str]
                 "this one comes twice. A table needs one row for each step, so put the animals side by side. If it "
                 "has that already, add a column headed frame."
             )
+    for title, (_, cells) in zip(titles, table.items()):
+        if _WHOSE.fullmatch(title) and 1 < cells.nunique() <= len(cells) / 2:
+            raise InputError(
+                f"{path}: its {title} column has {cells.nunique()} values. A file needs one video and one row for each "
+                "step, so put animals and points side by side. If it has that already, add a column headed frame."
+            )
 
 # %% ../../nbs/io/feature_tables.ipynb #2523a5a3
 _VERSION_1_COUNTERS = ("", "unnamed_0", "index", "frame", "time", "time_s", "timestamp", "seconds", "step", "coords")
@@ -243,7 +259,7 @@ class Selection:
     classes: Collection[str] = ()  # A 0/1 column with one of these names is not
     version_1: bool = False
 
-# %% ../../nbs/io/feature_tables.ipynb #c5500dd7
+# %% ../../nbs/io/feature_tables.ipynb #64f9063a
 def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str]], selection: Selection) -> Stored:
     "The features in numbered columns with these `headers`, on their own clock if they have one."
     titles, classes = (
@@ -280,6 +296,9 @@ def table_features(path: Path | str, table: pd.DataFrame, headers: list[list[str
         stored.notes.append(f"{listing(stored.answers)} would give the answer away, and is not used as a feature.")
     if unused := [titles[column] for column in idle if column not in answers]:
         stored.notes.append(f"{listing(unused)} is text or only counts upwards, and is not used as a feature.")
+    for column in numbers if len(numbers) >= 100 and not selection.version_1 else []:
+        if titles[column] and (numbers[column].diff()[1:] == 1).mean() > 0.99:
+            stored.notes.append(f"{titles[column]} is used as a feature. If it only counts frames, head it frame.")
     if set(units.values()) <= {"rows"} and not selection.version_1:
         _check_one_row_each(path, table, titles)
     if units and len(table) > 1:

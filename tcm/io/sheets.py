@@ -125,7 +125,11 @@ def _best_header(rows: Sequence[list[str]], rank: Rank) -> tuple[int, int, int]:
             scores.append((rank(words), len(words), -position))
     return max(scores)
 
-# %% ../../nbs/io/sheets.ipynb #3b71933d
+# %% ../../nbs/io/sheets.ipynb #029cda46
+_RULE = re.compile(r"[-=:]{3,}|```\w*")
+_REMARK = re.compile(r"(?is)#.*|.*[\s:;,|].*|end|eof")
+
+
 def _swallows_rows(cell: str, delimiter: str, width: int) -> bool:
     if "\n" not in cell:
         return False
@@ -142,6 +146,11 @@ def _sheet(name: str, rows: Iterator[list[str]], header_at: int, delimiter: str 
         if delimiter and "\n" in "".join(row) and any(_swallows_rows(cell, delimiter, width) for cell in row):
             message = 'a stray quotation mark (") swallows the rows after it. Remove it, or write out what it repeats.'
             problems.append(Problem(f"{name} row {number}", message, True))
+        elif any(cells) and all(_RULE.fullmatch(cell) for cell in cells if cell):
+            continue
+        elif delimiter and len(cells) == 1 and width > 2 and _REMARK.fullmatch(cells[0]):
+            message = f"left out as a remark, since it has one cell. If it is a row, add its {delimiter!r}."
+            problems.append(Problem(f"{name} row {number}", message))
         elif delimiter and any(cells[width:]):
             message = "it has more cells than the header. Put quotes round text that has a comma."
             problems.append(Problem(f"{name} row {number}", message, True))

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['HEADERS', 'BLANKS', 'role_of', 'candidates', 'count_roles', 'named_column', 'find_roles', 'missing_role',
-           'note_unused', 'describe_rows', 'take_units', 'frame_rate', 'rates_by_video', 'time_units', 'read_seconds']
+           'has_our_header', 'note_unused', 'describe_rows', 'take_units', 'frame_rate', 'rates_by_video', 'time_units',
+           'read_seconds']
 
 # %% ../../../nbs/io/labels/columns.ipynb #5b9373c6
 import re
@@ -24,7 +25,7 @@ from ..sheets import Sheet, header_key, names
 from ..splits import SPLITS
 from ..times import COULD_BE_THOUSANDS, as_number, in_seconds, parse_times, split_unit
 
-# %% ../../../nbs/io/labels/columns.ipynb #d21812e0
+# %% ../../../nbs/io/labels/columns.ipynb #22b8f232
 HEADERS = {
     "video": [
         "video",
@@ -37,7 +38,7 @@ HEADERS = {
         "class action behavior behaviour activity class_name action_name label_name behavior_name behaviour_name "
         "activity_name action_label class_label activity_label event_label action_class",
         "event event_name category labels annotation gesture phase",
-        "type event_type action_type verb noun tag code state step name value word gloss",
+        "type event_type action_type verb noun tag code state step name value word gloss motif syllable",
         "class_id label_id action_id activity_id",
     ],
     "start": [
@@ -54,13 +55,17 @@ HEADERS = {
         "finish finish_time time_finished time_out to until last t1",
     ],
     "duration": ["duration", "dur length"],
-    "time": ["time timestamp", "t time_relative_sf"],
+    "time": ["time timestamp", "t time_relative_sf", "time_relative_hmsf"],
     "split": ["split", "subset set partition"],
     "rater": [
         "rater annotator coder observer scorer labeler labeller",
         "rater_id annotator_id coder_id observer_id scored_by coded_by rated_by annotated_by labelled_by labeled_by",
     ],
-    "subject": ["subject subject_id", "animal animal_id individual actor participant participant_id"],
+    "subject": [
+        "subject subject_id",
+        "animal animal_id animal_idx individual actor participant participant_id",
+        "identity agent_id track track_id",
+    ],
     "fps": ["fps frame_rate"],
     "status": [],
     "group": [],
@@ -70,7 +75,7 @@ HEADERS = {
     "score": ["score", "confidence probability"],
 }
 
-# %% ../../../nbs/io/labels/columns.ipynb #83f23bfd
+# %% ../../../nbs/io/labels/columns.ipynb #58e759d6
 _RANKS = {
     name.replace("_", ""): (role, rank)
     for role, groups in HEADERS.items()
@@ -83,7 +88,7 @@ _TELLING = {
     "end": "end|stop",
     "duration": "duration|length",
     "video": "video",
-    "label": "label|behaviou?r|activity|action",
+    "label": "labels?|behaviou?r|activity|action",
 }
 _OF_SOMETHING_ELSE = (
     "(video|media|clip|total|observation)_(start|end|duration|length|time|fps)|comment|date|categor|index"
@@ -131,7 +136,7 @@ def _agree(sheet: Sheet, first: int, second: int) -> bool:
     seconds = [in_seconds(numbers.iloc[:, k], sheet.column(n), unit) for k, (n, unit) in enumerate(units.items())]
     return units[first] != units[second] and np.allclose(seconds[0], seconds[1], atol=0.01, rtol=0)
 
-# %% ../../../nbs/io/labels/columns.ipynb #53a14c50
+# %% ../../../nbs/io/labels/columns.ipynb #73a6d9b2
 def find_roles(sheet: Sheet, chosen: Mapping[str, str], skip: Collection[int] = ()) -> dict[str, int]:
     "The position of the column for each role that has one."
     if unknown := [role for role in chosen if role not in HEADERS]:
@@ -162,10 +167,12 @@ def missing_role(sheet: Sheet, role: str) -> InputError:
     if headless:
         fix = "Add one that says what each column is, with names such as `video,label,start,end`."
         return InputError(f"{sheet.name} seems to have no header. Its first row is {listing(sheet.header, 30)}. {fix}")
-    fix = f"Name one with --column {role.split()[0]}=NAME."
+    fix = f"Name one with --column {role.split()[0]}=NAME, or add one."
+    if role == "start":
+        fix += " If each row is a frame, add a column of their numbers, headed frame."
     return InputError(f"{sheet.name} has no {role} column. Its columns are {listing(sheet.header, 30)}. {fix}")
 
-# %% ../../../nbs/io/labels/columns.ipynb #196ed4a7
+# %% ../../../nbs/io/labels/columns.ipynb #78c20b64
 BLANKS = ["", "NA", "NaN", "nan", "N/A", "-", "None", "null"]
 _OURS = {
     "video",
@@ -183,29 +190,26 @@ _OURS = {
 }
 
 
+def has_our_header(sheet: Sheet) -> bool:
+    "Whether tcm could have written this sheet."
+    return _OURS.issuperset(sheet.header)
+
+
 def note_unused(sheet: Sheet, used: Collection[int]) -> None:
     "Name the columns that hold data, other than those at the `used` positions."
+    meanings = [split_unit(key)[0] for key in sheet.keys]
+    timed = {meanings[n] for n in used if role_of(sheet.keys[n])[0] in ("start", "end", "time")}
+    used = {*used, *(n for n, key in enumerate(sheet.keys) if meanings[n] in timed and meanings[n] != key)}
     unused = [
         text or f"column {n + 1}"
         for n, text in enumerate(sheet.header)
         if n not in used and (text or n > 0) and not sheet.column(n).isin(BLANKS).all()
     ]
-    if unused and not _OURS.issuperset(sheet.header):
+    if unused and not has_our_header(sheet):
         sheet.problems.append(Problem(sheet.name, f"these columns are not used: {listing(unused, 12)}."))
 
-# %% ../../../nbs/io/labels/columns.ipynb #a71aeeb9
-_ENDINGS = (
-    "labels",
-    "label",
-    "annotations",
-    "annotation",
-    "events",
-    "gt",
-    "phase",
-    "tool",
-    "timestamp",
-    "no.focal.subject",
-)
+# %% ../../../nbs/io/labels/columns.ipynb #3bce41ce
+_ENDINGS = r"labels?|annot(ations?)?|events|gt|phase|tool|timestamp|no.focal.subject|table.\d+.selections"
 
 
 def _names_videos(sheet: Sheet, position: int, own: str, known: Collection[str]) -> bool:
@@ -223,7 +227,7 @@ def _names_videos(sheet: Sheet, position: int, own: str, known: Collection[str])
 
 def _own_video(sheet: Sheet, path: Path, known: Collection[str]) -> tuple[str, str]:
     "The one video of a table with no video column, and where its name is from."
-    short = re.sub(rf"(?i)(^|[-_. ])({'|'.join(_ENDINGS)})$", "", path.stem)
+    short = re.sub(rf"(?i)(^|[-_. ])({_ENDINGS})$", "", path.stem)
     choices = [name for name in (sheet.title, path.stem, short or path.absolute().parent.name) if name]
     matched = [name for name in choices if match_names([name], known)]
     above = [row[1] for row in sheet.preamble if len(row) > 1 and role_of(header_key(row[0]))[0] == "video"]

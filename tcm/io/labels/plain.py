@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_table', 'json_sheet']
 
-# %% ../../../nbs/io/labels/plain.ipynb #57938d09
+# %% ../../../nbs/io/labels/plain.ipynb #6adbbdeb
 import re
 import shlex
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from tcm.io.labels.columns import (
     candidates,
     describe_rows,
     find_roles,
+    has_our_header,
     missing_role,
     named_column,
     note_unused,
@@ -30,7 +31,7 @@ from tcm.io.labels.columns import (
     time_units,
 )
 from .events import event_kinds, pair_events, status_column
-from .frame_times import to_own_frames
+from .frame_times import check_clock, to_own_frames
 from tcm.io.labels.frames import (
     FRAME_ROLES,
     coverage,
@@ -38,6 +39,7 @@ from tcm.io.labels.frames import (
     is_background,
     is_complete,
     join_frames,
+    mark_skipped,
     read_flags,
     spacing,
 )
@@ -87,7 +89,21 @@ def _kinds(sheet: Sheet, rows: pd.DataFrame, status: int | None) -> pd.DataFrame
         return rows.assign(label=parts[0].where(kinds.notna(), rows["label"]), kind=kinds.fillna("POINT"))
     return None
 
-# %% ../../../nbs/io/labels/plain.ipynb #a697285f
+# %% ../../../nbs/io/labels/plain.ipynb #6d451b9a
+def _look_like_states(sheet: Sheet, rows: pd.DataFrame) -> bool:
+    if len(rows) < 2 or any(points.all() for points in _point_columns(sheet).values()):
+        return False
+    closed = sheet.cells.iloc[-1].isin(["END", "EOF"]).any()
+    tracks = rows.dropna(subset="start").sort_values("start").groupby(["video", "rater", "subject"])
+    gaps = tracks["start"].diff().dropna()
+    repeats = (tracks["label"].shift().dropna() == rows["label"][gaps.index]).sum()
+    changing = len(gaps) >= 3 and repeats <= len(gaps) // 20  # a key is sometimes pressed twice
+    sampled = len(gaps) >= 9 and gaps.round(2).nunique() == 1 and len(gaps) / 2 < repeats < len(gaps)
+    order = rows["label"].to_numpy()
+    in_pairs = len(order) >= 6 and len(set(order)) > 1 and order[::2].tolist() == order[1::2].tolist()
+    return bool(closed or changing or sampled or in_pairs)
+
+
 def _check_points(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) -> None:
     for position in set(range(len(sheet.header))) - set(roles.values()):
         cells, name = sheet.column(position), sheet.header[position]
@@ -104,8 +120,13 @@ def _check_points(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) ->
             f"{sheet.name}: {name} may say when each action ends. If so, pass --column {option}. "
             "If the rows are point events, pass --point-length."
         )
+    if _look_like_states(sheet, rows):
+        raise InputError(
+            f"{sheet.name}: its rows seem to start states that last until the next row. If so, give each one row, "
+            "with a column headed end. If the rows are point events, pass --point-length."
+        )
 
-# %% ../../../nbs/io/labels/plain.ipynb #5bacc35f
+# %% ../../../nbs/io/labels/plain.ipynb #0442d8db
 def _from_moments(
     sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame, status: int | None, context: Context
 ) -> tuple[Labels, float]:
@@ -122,8 +143,12 @@ def _from_moments(
     if context.options.point_length is not None:
         return Labels.of(rows.assign(end=rows["start"], point=True)), 0
     if even and step < 1.001 and (len(rows) >= 10 or step < 0.21 or sheet.keys[roles.get("time", 0)] == "frame"):
+        if rows.groupby(["video", "start"])["label"].nunique().min() == rows["label"].nunique() > 1:
+            raise InputError(
+                f"{sheet.name} lists every class at every frame. Keep only the rows in which the class happens."
+            )
         sheet.problems.append(Problem(sheet.name, "read as a row for each frame."))
-        labels = Labels.of(pd.concat([rows[~timed], join_frames(rows[timed], step)]))
+        labels = Labels.of(pd.concat([rows[~timed], join_frames(mark_skipped(rows[timed], sheet.problems), step)]))
         if rows["label"].nunique() > 1 and is_complete(rows, is_background(rows["label"][timed]), step):
             labels = join_labels([labels, coverage(rows, step)])
         return labels, step
@@ -172,9 +197,9 @@ def _time_roles(sheet: Sheet, roles: dict[str, int], paired: bool) -> list[str]:
         raise missing_role(sheet, "end or duration")
     return [first, *second]
 
-# %% ../../../nbs/io/labels/plain.ipynb #f3e252d9
+# %% ../../../nbs/io/labels/plain.ipynb #31cab1bc
 def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, context: Context) -> None:
-    "Say so where times that name no unit may well not be seconds."
+    "Say so where times that name no unit may well not be seconds, and refuse those that are plainly not."
     if any(time_units(sheet, roles, list(times), context.options).values()) or not (times > 0).any(axis=None):
         return
     whole = (
@@ -182,7 +207,13 @@ def _check_unit(sheet: Sheet, roles: Mapping[str, int], times: pd.DataFrame, con
         and not sheet.column(roles[times.columns[0]]).str.contains(":").any()
     )
     # Stretches of frames often begin one after the end of the last.
-    in_frames = "end" in times and len(times) > 1 and (times.iloc[:, 0] - times["end"].shift())[1:].eq(1).all()
+    follows = (times.iloc[:, 0] - times["end"].shift()).eq(1).sum() if "end" in times else 0
+    in_frames = follows >= max(2, 0.8 * (len(times) - 1))
+    if whole and in_frames and not has_our_header(sheet):
+        raise InputError(
+            f"{sheet.name}: each row starts 1 after the last one ends, as frame numbers do. "
+            "Pass --unit frames and --fps, or else --unit seconds."
+        )
     if whole and (in_frames or context.options.fps or "fps" in roles or times.max(axis=None) > 20_000):
         sheet.problems.append(Problem(sheet.name, "its times are read as seconds. If they are not, pass --unit."))
     if {"end", "duration"} <= roles.keys():
@@ -205,7 +236,7 @@ def _point_columns(sheet: Sheet) -> dict[int, pd.Series]:
     points = {n: event_kinds(sheet.column(n)) == "POINT" for n in typed}
     return {n: rows for n, rows in points.items() if rows.any()}
 
-# %% ../../../nbs/io/labels/plain.ipynb #894a7200
+# %% ../../../nbs/io/labels/plain.ipynb #de3ff303
 def _with_our_columns(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame) -> pd.DataFrame:
     if "from_model" in roles:
         said = sheet.column(roles["from_model"]).str.casefold()
@@ -218,12 +249,28 @@ def _with_our_columns(sheet: Sheet, roles: Mapping[str, int], rows: pd.DataFrame
     return rows
 
 
+def _check_denials(sheet: Sheet) -> None:
+    "Refuse the rows that a yes-or-no column says are no actions."
+    denials = {
+        "(is_)?(present|valid|keep|included?|accepted)|is_behaviou?r": r"0(\.0)?|false|no?",
+        "(is_)?(absent|invalid|excluded?|ignored?|rejected|deleted|negative)": r"1(\.0)?|true|y(es)?|x",
+    }
+    for position, key in enumerate(sheet.keys):
+        for cell in (cell for header, cell in denials.items() if re.fullmatch(header, key)):
+            message = (
+                f"its {sheet.header[position]} column says that this is no action. Delete the row, and add [watched] "
+                "rows if only parts of the video were labelled. If it is an action, rename that column."
+            )
+            denied = sheet.column(position).str.fullmatch(cell, case=False)
+            sheet.problems += [Problem(where, message, True) for where in sheet.places()[denied]]
+
+
 def _without_blank_codes(sheet: Sheet, rows: pd.DataFrame) -> pd.DataFrame:
     blank = (rows["label"] == "") & rows["start"].notna()
     sheet.problems += [Problem(where, "left out, because it has no label.") for where in rows["where"][blank]]
     return rows.assign(start=rows["start"].mask(blank), end=rows["end"].mask(blank))
 
-# %% ../../../nbs/io/labels/plain.ipynb #ab1e4c12
+# %% ../../../nbs/io/labels/plain.ipynb #a1b8790c
 def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     "A sheet in any of these layouts."
     chosen = context.options.columns
@@ -241,6 +288,7 @@ def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     rows["label"] = rows["label"].mask(rows["label"].isin(BLANKS) & times.isna().all(axis=1), "")  # as R writes nothing
     rows["start"] = times[wanted[0]]
     points = _point_columns(sheet)
+    _check_denials(sheet)
     if len(wanted) == 1:
         labels, step = _from_moments(sheet, roles, rows, status, context)
     else:
@@ -258,6 +306,11 @@ def read_table(sheet: Sheet, path: Path, context: Context) -> Labels:
     if _counts_frames(sheet, roles, wanted, context):
         to_own_frames(labels, rates_by_video(sheet, roles, rows, context), context, step)
         used += ["fps"] if "fps" in roles else []
+    elif step:
+        check_clock(labels, step, context)
+    if "end" in wanted and "duration" in roles:
+        stated = parse_times(sheet.cells.iloc[:, [roles["duration"]]], sheet.delimiter).iloc[:, 0]
+        used += [] if ((rows["end"] - rows["start"] - stated).abs() > 0.05).any() else ["duration"]
     note_unused(sheet, [*(roles[role] for role in used), *points, *([] if status is None else [status])])
     labels.problems = sheet.problems + labels.problems
     return labels

@@ -181,7 +181,7 @@ def _text_tables(path: Path, text: str, options: LabelOptions) -> list[Sheet]:
                 raise unknown_format(path, "text with no table")
     return sheets
 
-# %% ../../../nbs/io/labels/read.ipynb #1584cd4d
+# %% ../../../nbs/io/labels/read.ipynb #50e989c1
 def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels]:
     options = context.options
     if in_folder and path.stem.endswith("_predictions"):  # DeepEthogram's, which look just like its labels
@@ -193,6 +193,8 @@ def _read_file(path: Path, context: Context, in_folder: bool) -> Iterator[Labels
     if not path.name.lower().endswith(".boris.gz"):
         _check_kind(path, options.encoding)
     text = read_text(path, options.encoding)
+    if re.match(r"{.*}\s*\n{", text):
+        raise unknown_format(path, "JSON Lines")
     if text and path.name.lower().endswith(_JSON):
         with reading(path, "labels"):
             yield from _read_json(path, json.loads(text), context, in_folder)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #1439086d
+# %% ../../../nbs/io/labels/validation.ipynb #ebaa70a1
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,6 +16,7 @@ import pandas as pd
 from ...core.errors import check_limit, listing
 from ...core.problems import Problem
 from .drafts import drop_untouched, records_of
+from .frames import is_background
 from .raters import choose_rater, note_doubles, note_subjects
 from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks
 from .watched import cut_to, marked_spans
@@ -59,6 +60,22 @@ def _tidy_classes(labels: Labels) -> None:
             labels.problems.append(
                 Problem(where, f"{listing(found)} differ only in case, and are one class: {chosen[key]}.")
             )
+
+# %% ../../../nbs/io/labels/validation.ipynb #80576ee1
+def _note_odd_classes(labels: Labels) -> None:
+    firsts = labels.segments.drop_duplicates("label")
+    classes = set(firsts["label"])
+    for row, idle in zip(firsts.itertuples(), is_background(firsts["label"])):
+        parts = {part.strip(" []'\"") for part in re.split(r"[,;|+]", row.label)}
+        if idle:
+            advice = "If it means that nothing happens, delete its rows."
+        elif row.label == "0" and row.video in labels.covered:
+            advice = "If it means that nothing happens, write background in its place."
+        elif len(parts) > 1 and (parts <= classes or row.label.startswith("[")):
+            advice = "If it means several at once, give each a row."
+        else:
+            continue
+        labels.problems.append(Problem(row.where, f"{row.label} is learned as a class of its own. {advice}"))
 
 # %% ../../../nbs/io/labels/validation.ipynb #147f6ea4
 def _tidy_splits(labels: Labels) -> None:
@@ -137,7 +154,7 @@ def _drop_unwatched(labels: Labels) -> None:
         labels.problems += [Problem(where, message) for where in labels.table["where"][outside]]
         labels.table = labels.table.drop(outside)
 
-# %% ../../../nbs/io/labels/validation.ipynb #9160c5b5
+# %% ../../../nbs/io/labels/validation.ipynb #e55141a7
 def validate(
     labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = (), as_results: bool = False
 ) -> Labels:
@@ -161,6 +178,7 @@ def validate(
             labels.table["group"] = labels.table["group"].mask(
                 labels.table["group"] == "", labels.table[role]
             )  # as in ELAN
+        _note_odd_classes(labels)
         note_subjects(labels)
         note_doubles(labels)
     return labels
