@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #31d5ab4d
+# %% ../../nbs/inference/recognizer.ipynb #f0f8cb8b
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from ..core.devices import Device, autocast, best_device, on_device
 from ..core.errors import InputError, counted, listing, log, progress, reading
 from ..core.files import Paths, as_paths, checksum, table_text
 from ..core.outputs import claim, run_files, write_output
+from ..core.problems import settle
 from ..core.run import Run
 from ..dmtnet import normalise
 from .fused import fuse
@@ -28,12 +29,15 @@ from .networks import rebuild
 from .views import View, fixed_views, parse_views, read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips
+from ..io.feature_files import FEATURE_SUFFIXES
 from ..io.labels.table import LabelOptions
 from ..io.names import spelled_as
 from ..io.tones import PLAIN, Tones
+from ..io.unread import note_unread
+from ..io.video import IMAGE_SUFFIXES
 from ..metrics.clips import accuracies
 
-# %% ../../nbs/inference/recognizer.ipynb #ac076ff9
+# %% ../../nbs/inference/recognizer.ipynb #9a14937a
 @torch.inference_mode()
 def probabilities(model: Any, views: Tensor) -> Tensor:
     "The mean class probabilities of `(views, frames, 3, height, width)` bytes, for a model with a `mean` and `std`."
@@ -50,6 +54,7 @@ def named_clips(videos: Any) -> dict[str, Any]:
     if hasattr(videos, "shape") or isinstance(videos, Mapping):
         return dict(videos) if isinstance(videos, Mapping) else {"video": videos}
     paths = list(dict.fromkeys(clip for path in as_paths(videos) for clip in find_clips(path)))
+    settle(note_unread(videos, known=FEATURE_SUFFIXES + IMAGE_SUFFIXES))
     if not paths:
         raise InputError(f"There are no videos in {listing(as_paths(videos))}.")
     return dict(zip(clip_names(paths), paths))
