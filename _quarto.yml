@@ -60,6 +60,8 @@ website:
           - 19_results.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
+      - section: Front ends
+        contents: frontends/*.ipynb
       - section: Results
         contents:
           - guides/departures.ipynb

@@ -485,7 +485,7 @@ def extract_command(
     overwrite: Overwrite = False,
 ) -> None:
     "Turn videos into features."
-    from tcm.inference.extract import extract
+    from tcm.frontends.extract import extract
 
     _fail(extract(videos, out, backbone, rate, overwrite, crop, device=device))
     log.info(f"The features are in {out}.")

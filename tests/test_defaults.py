@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from tcm.features import Clock, Features
+from tcm.frontends.scalers import scaler_from_config
+from tcm.frontends.skeleton import find_points, unnamed_skeleton
 from tcm.metrics.frames import paint
 from tcm.recipe.defaults import detector_defaults, find_body, fit_scaler
 from tcm.recipe.probe import labelled_steps, probe_skill, sample_stretches
-from tcm.recipe.scalers import scaler_from_config
-from tcm.recipe.skeleton import find_points, unnamed_skeleton
 
 RATE, STEPS = 5, 600
 

@@ -26,7 +26,7 @@ from tcm.metrics.segments import segment_ap
 from tcm.norm_location import anchor_grid
 from tcm.train.detector import train_detector
 from tcm.train.detector_batches import window_batches
-from tcm.train.windows import Augmentation
+from tcm.windows import Augmentation
 
 RATE = 2
 

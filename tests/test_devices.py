@@ -10,10 +10,10 @@ from tcm.core import devices
 from tcm.core.errors import InputError
 from tcm.dmtnet import DMTNet, normalise
 from tcm.encoder import Encoder, JoinedNet
+from tcm.frontends.clip_defaults import TINY
 from tcm.inference.detector import Detector
 from tcm.losses import DetectionLoss
 from tcm.mcmnet import MCMNet
-from tcm.recipe.clip_defaults import TINY
 from tcm.train.detector import detector_learner
 from tcm.train.muon import Muon
 

@@ -21,7 +21,7 @@ from tcm.io.dataset import check, feature_dataset, find_inputs
 from tcm.io.feature_files import FeatureSet, Source, fixed_rate
 from tcm.train.detector import train_detector
 from tcm.train.detector_batches import window_batches
-from tcm.train.windows import Augmentation
+from tcm.windows import Augmentation
 
 
 @pytest.fixture(scope="module")

@@ -7,14 +7,14 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 from tcm.encoder import Encoder
-from tcm.inference.extract import extract
-from tcm.inference.extractor import Extractor
+from tcm.frontends.extract import extract
+from tcm.frontends.extractor import Extractor
+from tcm.frontends.frame_cache import FrameCache
+from tcm.frontends.steps import StepReader
 from tcm.inference.learned import LearnedExtractor
-from tcm.inference.steps import StepReader
 from tcm.io.feature_files import FeatureSet
 from tcm.io.footage import Lookout
 from tcm.io.region import Region
-from tcm.train.frame_cache import FrameCache
 
 TIMES = np.arange(0, 30, 0.2)
 

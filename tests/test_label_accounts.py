@@ -7,7 +7,7 @@ import pytest
 from helpers import rows
 
 from tcm.core.errors import InputError
-from tcm.inference.extract import extract
+from tcm.frontends.extract import extract
 from tcm.io.clips import read_clips
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions

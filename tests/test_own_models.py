@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 from tcm.core.errors import InputError
 from tcm.core.run import digest
+from tcm.frontends.extractor import Extractor
+from tcm.frontends.video_models import VideoModel
 from tcm.inference.detector import Detector
-from tcm.inference.extractor import Extractor
-from tcm.inference.video_models import VideoModel
 from tcm.io.feature_files import FeatureSet
 from tcm.mcmnet import MCMNet
 from tcm.train.detector import detector_learner, train_detector

@@ -14,20 +14,20 @@ from helpers import FIXTURES, KILL, QUICK, SMALL_DETECTOR, encode, sets, stop, t
 from tcm.core.errors import LIMITS, InputError
 from tcm.core.run import Run, digest, load_tensors
 from tcm.features import Framing, Scaler
+from tcm.frontends.clip_defaults import MODEL
+from tcm.frontends.extractor import Extractor
+from tcm.frontends.frame_cache import encoded
 from tcm.generated import render_videos
 from tcm.inference.detector import Detector
-from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
 from tcm.io.region import Region
 from tcm.io.video import frames_at, read_header, write_video
-from tcm.recipe.clip_defaults import MODEL
 from tcm.train.detector import detector_learner, train_detector
 from tcm.train.detector_batches import window_batches
 from tcm.train.detector_settings import Pixels
-from tcm.train.frame_cache import encoded
 from tcm.train.recognizer import recognizer_learner, train_recognizer
 from tcm.train.video_dataset import video_dataset
-from tcm.train.windows import Augmentation
+from tcm.windows import Augmentation
 
 LEARN = ["--encoder", "learn", *sets(encoder_widths=(8, 16), frame_size=32), *QUICK]
 
@@ -207,7 +207,7 @@ def test_a_killed_run_resumes_to_the_same_weights_without_decoding(tcm, scene, t
     tcm(*arguments, tmp_path / "whole")
     stop(4 * 2 + 2 + 3 + 1, KILL, *arguments, tmp_path / "run")  # the cache, the run, and one epoch
     assert len(pd.read_csv(tmp_path / "run/history.csv")) == 1
-    monkeypatch.setattr("tcm.inference.steps.StepReader.read", None)
+    monkeypatch.setattr("tcm.frontends.steps.StepReader.read", None)
     tcm(*arguments, tmp_path / "run", "--resume")
     weights = [digest(load_tensors(tmp_path / name / "model.safetensors")[0]) for name in ("whole", "run")]
     assert weights[0] == weights[1] and not (tmp_path / "run" / Run.CACHE).exists()

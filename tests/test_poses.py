@@ -12,9 +12,9 @@ import pytest
 from helpers import SMALL_DETECTOR
 
 from tcm.core.errors import InputError
+from tcm.frontends.scalers import scaler_from_config
 from tcm.io.dataset import check, find_inputs
 from tcm.io.feature_files import FeatureSet, fixed_rate
-from tcm.recipe.scalers import scaler_from_config
 from tcm.train.detector import train_detector
 
 SCORER, ANIMALS, POINTS = "DLC_resnet50_pensJan1shuffle1_1000", ["hen", "cock"], ["beak", "back", "tail"]

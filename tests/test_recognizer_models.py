@@ -18,11 +18,11 @@ from tcm.core.errors import InputError
 from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
+from tcm.frontends.clip_defaults import TINY
+from tcm.frontends.extractor import Extractor
 from tcm.inference import fused
 from tcm.inference.export import export
-from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
-from tcm.recipe.clip_defaults import TINY
 from tcm.train.recognizer import Tuning, freeze, train_recognizer
 from tcm.viz.clips import plot_clip_cam
 

@@ -12,10 +12,11 @@ from helpers import ROOT
 
 MODELS = ["mrca", "ie", "norm_location", "mcmnet", "losses", "dmt", "dmtnet", "encoder"]
 LAYERS = [
-    ["core", "features", "sampling", *MODELS],
+    ["core", "features", "sampling", "windows", "joined", *MODELS],
     ["io", "generated"],
     ["metrics"],
     ["recipe"],
+    ["frontends"],
     ["inference"],
     ["viz", "flops"],
     ["train"],
@@ -66,7 +67,12 @@ def test_imports_point_one_way():
 
 
 def test_a_chapter_uses_only_what_has_been_taught():
-    taught = {"tcm.generated", "tcm.core.settings", "tcm.core.devices"}  # data, and two that are explained where used
+    taught = {
+        "tcm.generated",
+        "tcm.core.settings",
+        "tcm.core.devices",
+        "tcm.core.batches",
+    }  # data, and three that are explained where used
     for path in sorted((ROOT / "nbs").glob("[0-9]*.ipynb")):
         for cell in json.loads(path.read_text("utf-8"))["cells"]:
             source = "".join(cell["source"])

@@ -10,9 +10,9 @@ from helpers import FIXTURES, SMALL_DETECTOR
 from PIL import Image
 from torch import nn
 
+from tcm.frontends.extract import extract
+from tcm.frontends.extractor import Extractor
 from tcm.inference.detector import Detector
-from tcm.inference.extract import extract
-from tcm.inference.extractor import Extractor
 from tcm.inference.recognizer import Recognizer
 from tcm.io.feature_files import FeatureSet
 from tcm.io.region import Region

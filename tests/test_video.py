@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from tcm.core.errors import InputError
-from tcm.inference.extractor import Extractor
+from tcm.frontends.extractor import Extractor
 from tcm.inference.views import View
 from tcm.io import video
 from tcm.io.clips import Clip, find_clips, keep_frames

@@ -14,9 +14,9 @@ from torch import nn
 
 from tcm.core.errors import InputError
 from tcm.dmtnet import DMTNet
+from tcm.frontends.extractor import Extractor
 from tcm.generated import render_videos
 from tcm.inference.detector import Detector
-from tcm.inference.extractor import Extractor
 from tcm.io.detections import read_detections
 from tcm.train.detector import train_detector
 

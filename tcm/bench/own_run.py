@@ -18,7 +18,7 @@ from ..core.files import read_config
 from ..core.run import Run
 from ..encoder import Encoder
 from ..flops import count_flops, detector_gflops, recognizer_gflops
-from ..inference.networks import rebuild
+from ..frontends.networks import rebuild
 from ..mcmnet import MCMNet
 from ..results import reported
 

@@ -21,10 +21,12 @@ from ..core.errors import LIMITS, InputError, log, reading
 from ..core.run import Run
 from ..encoder import Encoder, JoinedNet
 from ..features import Features, Framing
+from ..frontends.body import BodyScaler, Skeleton
+from ..frontends.scalers import scaler_from_config
+from ..frontends.steps import StepReader
 from .decode import FLOOR, Decoding
 from .frame_scores import paint_scores
 from .learned import LearnedExtractor
-from .steps import StepReader
 from .stitching import find_actions
 from ..io.dataset import Inputs, find_inputs, is_video, open_like
 from ..io.feature_files import Source
@@ -33,11 +35,9 @@ from ..io.missing import lost_animals, visible, visible_parts, with_missing
 from ..io.pose_files import is_pose
 from ..io.results import Record, Results, record_notes
 from ..mcmnet import MCMNet
-from ..recipe.body import BodyScaler, Skeleton
 from ..recipe.bouts import WEAKEST, find_bouts
 from ..recipe.ethogram import Ethogram
 from ..recipe.familiarity import Familiarity
-from ..recipe.scalers import scaler_from_config
 
 # %% ../../nbs/inference/detector.ipynb #af819c83
 class Finding(NamedTuple):
@@ -198,7 +198,7 @@ class Reader(Scanner):
         if self.extractor is None or isinstance(self.extractor, torch.nn.Module):
             if self.run is None or not (self.run / "extractor").is_dir():
                 raise InputError(f"{source} is a video, but this run has no extractor. Give features like its own.")
-            from tcm.inference.extractor import Extractor  # timm is slow to import, and features do not need it
+            from tcm.frontends.extractor import Extractor  # timm is slow to import, and features do not need it
 
             device = next(self.model.parameters()).device
             self.extractor = Extractor.load(self.run / "extractor", network=self.extractor, device=device)

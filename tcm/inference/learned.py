@@ -16,7 +16,7 @@ import torch
 from ..core.devices import autocast
 from ..encoder import Encoder, encode_chunks
 from ..features import Clock, Features
-from .steps import StepReader
+from ..frontends.steps import StepReader
 from ..io.region import Region
 from ..io.tones import Tones
 

@@ -18,14 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from ..core.devices import Device, autocast, best_device, on_device
-from ..core.errors import InputError, counted, listing, log, progress, reading
+from ..core.errors import InputError, counted, listing, log, progress, reading, settle
 from ..core.files import Paths, as_paths, checksum, table_text
 from ..core.outputs import claim, run_files, write_output
-from ..core.problems import settle
 from ..core.run import Run
 from ..dmtnet import normalise
-from .fused import fuse
-from .networks import rebuild
+from ..frontends.fused import fuse
+from ..frontends.networks import rebuild
 from .views import View, fixed_views, parse_views, read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import Clip, clip_names, find_clips, read_clips

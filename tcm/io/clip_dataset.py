@@ -14,9 +14,8 @@ from typing import Any
 import pandas as pd
 
 from ..core.devices import once, shared_attempts, shared_map
-from ..core.errors import InputError, listing, log
+from ..core.errors import InputError, Problem, listing, log, settle
 from ..core.files import Paths
-from ..core.problems import Problem, settle
 from ..core.run import Run
 from .clips import Clip, clip_fingerprint, read_clips
 from .copies import cached_signature

@@ -20,9 +20,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..core.errors import InputError, check_limit, listing, log
+from ..core.errors import InputError, Problem, check_limit, listing, log, settle
 from ..core.files import Paths, as_paths, checksum, is_stored, walk
-from ..core.problems import Problem, settle
 from .feature_files import FEATURE_SUFFIXES, as_array
 from .labels.columns import count_roles, find_roles, missing_role
 from .labels.raters import choose_rater

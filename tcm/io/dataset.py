@@ -21,10 +21,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, listing, progress
+from ..core.errors import InputError, Problem, listing, noting, progress, settle
 from ..core.files import Paths, as_paths, checksum, find_files, is_stored, read_config, table_text
 from ..core.outputs import claim, write_output
-from ..core.problems import Problem, noting, settle
 from ..features import Clock, Features
 from .copies import cached_signature
 from tcm.io.feature_files import (

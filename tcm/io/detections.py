@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, listing, reading
+from ..core.errors import InputError, listing, reading, settle
 from ..core.files import by_stem, find_files, json_text, table_text, unguard
 from ..core.outputs import write_output
-from ..core.problems import settle
 from .labels.columns import count_roles, find_roles, read_seconds
 from .labels.table import Context, as_marks
 from .sheets import names, read_sheets, read_text

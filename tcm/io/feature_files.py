@@ -27,9 +27,8 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, check_limit, listing, reading
+from ..core.errors import InputError, Problem, check_limit, listing, reading, settle
 from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_files
-from ..core.problems import Problem, settle
 from ..features import Clock, Features
 from .feature_tables import Selection, Stored, frame_cells, holds_labels, read_cells, table_features
 from .names import tracked_video

@@ -19,10 +19,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from ..core.errors import InputError, listing, log, reading
+from ..core.errors import InputError, listing, log, reading, settle
 from ..core.files import find_files, table_text, unguard
 from ..core.outputs import check_replaceable, write_output
-from ..core.problems import settle
 from .detections import DETECTION_COLUMNS, detection_paths, is_long_list, read_detections, write_detections
 from .labels.read import read_labels
 from .labels.table import LabelOptions, actions_in

@@ -22,9 +22,8 @@ from zipfile import ZipFile
 
 import pandas as pd
 
-from ..core.errors import LIMITS, InputError, check_limit, reading
+from ..core.errors import LIMITS, InputError, Problem, check_limit, reading
 from ..core.files import unguard
-from ..core.problems import Problem
 from .times import as_number
 
 # %% ../../nbs/io/sheets.ipynb #50c3b663

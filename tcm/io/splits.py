@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from ..core.problems import Problem
+from ..core.errors import Problem
 from .copies import alike
 from .names import name_key
 

@@ -12,9 +12,8 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from ..core.errors import listing, reading
+from ..core.errors import Problem, listing, reading
 from ..core.files import Paths, as_paths, walk
-from ..core.problems import Problem
 from .names import tracked_video
 from .video import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 

@@ -18,11 +18,9 @@ import pandas as pd
 
 from ..core.errors import counted, log
 from ..features import Features, Scaler, with_statistics
-from ..io.pose_files import is_pose
-from .body import BodyScaler
-from .probe import Stretches, labelled_steps, probe_skill, sample_stretches
-from .scalers import motion_scaler
-from tcm.recipe.skeleton import (
+from ..frontends.body import BodyScaler
+from ..frontends.scalers import motion_scaler
+from tcm.frontends.skeleton import (
     are_alike,
     both_orders,
     in_spanning_order,
@@ -30,6 +28,8 @@ from tcm.recipe.skeleton import (
     needs_picture,
     unnamed_skeleton,
 )
+from ..io.pose_files import is_pose
+from .probe import Stretches, labelled_steps, probe_skill, sample_stretches
 
 # %% ../../nbs/recipe/defaults.ipynb #c763b40c
 CLEAR = 0.5  # The probe's skill from which the features are said to show a class clearly

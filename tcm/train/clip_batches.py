@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keep_in_memory', 'ClipBatches', 'CentreBatches', 'probe', 'fit_head']
 
-# %% ../../nbs/train/clip_batches.ipynb #52ca37d9
+# %% ../../nbs/train/clip_batches.ipynb #391bc0eb
 import math
 import os
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from torch import Tensor
 
+from ..core.batches import Batches
 from ..core.devices import autocast, process
 from ..core.errors import progress
 from ..dmtnet import DMTNet, normalise
 from ..inference.views import View, fixed_views, random_view
 from ..io.clips import Clip, keep_frames
-from .loop import Batches
 
 # %% ../../nbs/train/clip_batches.ipynb #3af98b82
 def keep_in_memory(clips: Sequence[Clip], view: View, memory: float = 2e9) -> bool:

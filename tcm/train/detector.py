@@ -21,6 +21,8 @@ from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log
 from ..core.run import Run
 from ..encoder import Encoder
 from ..features import Framing
+from ..frontends.frame_cache import encoded
+from ..frontends.skeleton import unnamed_skeleton
 from ..inference.detector import Detector, check_length, find_missing, join
 from ..inference.learned import LearnedExtractor
 from ..io.dataset import Dataset, Inputs
@@ -39,17 +41,15 @@ from ..recipe.ethogram import find_ethogram
 from ..recipe.familiarity import Familiarity, random_basis, sample_windows
 from ..recipe.presets import DETECTION_SETTINGS
 from ..recipe.probe import sample_stretches
-from ..recipe.skeleton import unnamed_skeleton
 from ..recipe.thresholds import choose_threshold
 from .detector_batches import window_batches
 from .detector_settings import DetectorSettings, Pixels, prepare, resolve_settings
 from .earlier import Earlier, check_inputs, detector_keeps, effort, new_actions
 from .folds import add_folds, can_start_folds, scan_pieces
-from .frame_cache import encoded
 from .loop import ValueMetric
 from .saving import RunLearner, fit_run
 from .video_dataset import video_dataset
-from .windows import Augmentation, WindowBatches
+from ..windows import Augmentation, WindowBatches
 
 # %% ../../nbs/train/detector.ipynb #85cc4566
 def _build(

@@ -14,13 +14,13 @@ import numpy as np
 from torch import Tensor
 
 from ..features import Framing
+from ..frontends.body import BodyScaler
 from ..io.dataset import Dataset
 from ..io.pieces import watched_part
-from ..recipe.body import BodyScaler
+from ..joined import FrameBatches
 from ..sampling import mirrored_classes
 from .detector_settings import Pixels
-from .joined import FrameBatches
-from .windows import Augmentation, Placer, WindowBatches
+from ..windows import Augmentation, Placer, WindowBatches
 
 # %% ../../nbs/train/detector_batches.ipynb #e63c5b00
 class PoseBatches(WindowBatches):

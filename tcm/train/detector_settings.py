@@ -16,18 +16,18 @@ from ..core.settings import Part, Settings, between, model_part, setting
 from ..dmt import DMT
 from ..encoder import Encoder
 from ..features import Framing, Scaler
+from ..frontends.body import BodyScaler
+from ..frontends.pixel_defaults import pixel_defaults
+from ..frontends.scalers import scaler_from_config
 from ..inference.decode import Decoding
 from ..io.dataset import Dataset
 from ..io.pieces import prepared_part, watched_part
 from ..io.region import Crop
 from ..mcmnet import PAPER_SIZE, MCMNet
-from ..recipe.body import BodyScaler
 from ..recipe.defaults import detector_defaults, find_body, fit_scaler
-from ..recipe.pixel_defaults import pixel_defaults
-from ..recipe.scalers import scaler_from_config
 from .loop import Schedule
 from .video_dataset import FOR_FEATURES
-from .windows import Augmentation
+from ..windows import Augmentation
 
 # %% ../../nbs/train/detector_settings.ipynb #b5dd3498
 class Windows(Part):

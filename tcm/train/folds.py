@@ -19,6 +19,7 @@ from ..core.devices import once, shared_map
 from ..core.errors import InputError, listing, log
 from ..core.files import write_table
 from ..core.run import Run
+from ..frontends.frame_cache import encoded
 from ..inference.detector import Detector
 from ..io.dataset import Dataset
 from ..io.detections import DETECTION_COLUMNS
@@ -28,7 +29,6 @@ from ..metrics.frames import frame_ap
 from ..metrics.protocols import fair_videos
 from ..recipe.thresholds import choose_threshold
 from .earlier import Earlier
-from .frame_cache import encoded
 from .saving import RunLearner
 
 # %% ../../nbs/train/folds.ipynb #da53d3a5

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Distributed', 'Gathered', 'ParallelLearner']
 
-# %% ../../nbs/train/processes.ipynb #028a55ee
+# %% ../../nbs/train/processes.ipynb #7a86f8a7
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +14,9 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..core.batches import Batches
 from ..core.devices import gather, process
-from .loop import Batches, Callback, Metric, ProgressCallback, ScheduledLearner
+from .loop import Callback, Metric, ProgressCallback, ScheduledLearner
 
 # %% ../../nbs/train/processes.ipynb #b047e40b
 class Distributed(Callback):

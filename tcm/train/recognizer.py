@@ -26,7 +26,9 @@ from ..core.run import Run
 from ..core.settings import Part, Settings, between, model_part, setting
 from ..dmt import DMT
 from ..dmtnet import DMTNet, normalise
-from ..inference.networks import create_network, rebuild
+from ..frontends.clip_defaults import TRIAL_UPDATES, clip_region, is_clear, model_defaults, recognizer_defaults, skill
+from ..frontends.networks import create_network, rebuild
+from ..frontends.scene import input_statistics
 from ..inference.recognizer import Recognizer
 from ..inference.views import View, fixed_views, parse_views
 from ..io.clip_dataset import clip_dataset
@@ -37,9 +39,7 @@ from ..io.splits import FIRST_RUN
 from ..io.tones import Tones
 from ..io.video import choose_tones
 from ..metrics.clips import accuracies
-from ..recipe.clip_defaults import TRIAL_UPDATES, clip_region, is_clear, model_defaults, recognizer_defaults, skill
 from ..recipe.presets import RECOGNITION_SETTINGS
-from ..recipe.scene import input_statistics
 from ..sampling import mirrored_classes
 from .clip_batches import CentreBatches, ClipBatches, fit_head, keep_in_memory
 from .earlier import Earlier, effort

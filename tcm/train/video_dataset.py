@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'FOR_FEATURES', 'Footage', 'video_dataset']
 
-# %% ../../nbs/train/video_dataset.ipynb #eddd6752
+# %% ../../nbs/train/video_dataset.ipynb #92fee7e3
 import hashlib
 import shutil
 import tempfile
@@ -21,12 +21,14 @@ import pandas as pd
 from torch import nn
 
 from ..core.devices import once, shared_attempts
-from ..core.errors import InputError, listing, log
+from ..core.errors import InputError, Problem, listing, log, settle
 from ..core.files import is_stored, read_config
-from ..core.problems import Problem, settle
 from ..core.run import Run
-from ..inference.extract import extract_all, take_over
-from ..inference.steps import StepReader
+from ..frontends import pixel_defaults as rules
+from ..frontends.extract import extract_all, take_over
+from ..frontends.frame_cache import FrameCache
+from ..frontends.scene import draw_moments, input_statistics, moving_region, read_moments
+from ..frontends.steps import StepReader
 from ..io.dataset import Dataset, Inputs, Matched, is_video, match_and_split, open_dataset
 from ..io.feature_files import FeatureSet, Source, fixed_rate
 from ..io.labels.table import LabelOptions
@@ -37,10 +39,7 @@ from ..io.splits import FIRST_RUN, held_out
 from ..io.tones import PLAIN, Tones
 from ..io.video import EXTRACTION_RATE, Header, check_rate, choose_tones, read_header, survey
 from ..metrics.frames import paint
-from ..recipe import pixel_defaults as rules
-from ..recipe.scene import draw_moments, input_statistics, moving_region, read_moments
 from .earlier import Earlier
-from .frame_cache import FrameCache
 
 # %% ../../nbs/train/video_dataset.ipynb #dfdc1f4f
 @dataclass
@@ -81,7 +80,7 @@ class Footage:
 # %% ../../nbs/train/video_dataset.ipynb #adf96bea
 def _pretrained(footage: Footage, region: Region | None, rate: float | None) -> tuple[Any, np.ndarray]:
     "The default extractor, and how well it shows each class."
-    from tcm.inference.extractor import Extractor  # timm is slow to import, and a learned encoder does not need it
+    from tcm.frontends.extractor import Extractor  # timm is slow to import, and a learned encoder does not need it
 
     rate = rate or max(EXTRACTION_RATE, rules.step_rate(footage.segments, footage.frame_rate))
     longest = max(region[2:4] if region else (footage.width, footage.height))
@@ -180,7 +179,7 @@ def _decided(given: Mapping[str, Any], backbone: Any, preset: str | None, run: R
         return encoder, backbone
     if "reader" in read_config(run.folder, "detector"):
         return "learn", None
-    from tcm.inference.extractor import Extractor
+    from tcm.frontends.extractor import Extractor
 
     if backbone is None or isinstance(backbone, nn.Module):
         return "frozen", Extractor.load(run.folder / "extractor", backbone)
@@ -229,7 +228,7 @@ def _read_as_earlier(matched: Matched, earlier: Earlier, rate: float | None, bac
         return _cached(matched, footage, StepReader.from_config(earlier.config["reader"]), folder / Run.CACHE)
     if not (earlier.folder / "extractor").is_dir():
         raise InputError(f"The inputs are videos, but {earlier.folder} has no extractor. Give features like its own.")
-    from tcm.inference.extractor import Extractor
+    from tcm.frontends.extractor import Extractor
 
     extractor = Extractor.load(earlier.folder / "extractor", backbone)
     once(lambda: take_over(earlier.folder / "features", folder / "features", list(footage.paths.values()), extractor))
@@ -251,7 +250,7 @@ def _read_videos(
     named = backbone is not None or matched.preset
     region = footage.region(given.get("crop"), search=not named)
     if named:
-        from tcm.inference.extractor import Extractor
+        from tcm.frontends.extractor import Extractor
 
         frozen = Extractor.of(backbone, rate, region, given.get("crop") == "full", footage.tones)
         region = frozen.region

@@ -22,8 +22,8 @@ from ..core.errors import InputError
 from ..dmtnet import normalise
 from ..encoder import Encoder, step_pictures
 from ..features import Features, count_steps
+from ..frontends.extractor import Extractor, motion_features
 from ..inference.detector import Detector
-from ..inference.extractor import Extractor, motion_features
 from ..inference.learned import LearnedExtractor
 from ..io.video import frames_at
 from ..metrics.segments import temporal_iou

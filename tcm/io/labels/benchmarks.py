@@ -12,8 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from ...core.errors import InputError, reading
-from ...core.problems import Problem
+from ...core.errors import InputError, Problem, reading
 from .table import LabelOptions, Labels, Row
 from ..sheets import Sheet
 from ..splits import SPLITS

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError, listing, reading
+from ...core.errors import InputError, Problem, listing, noting, reading
 from ...core.outputs import is_ours
-from ...core.problems import Problem, noting
 from .columns import BLANKS, find_roles, note_unused, read_seconds, role_of
 from .drafts import DETECTED, Stamp, as_draft, read_stamp
 from .events import event_kinds, pair_events

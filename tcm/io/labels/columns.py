@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError, listing
-from ...core.problems import Problem
+from ...core.errors import InputError, Problem, listing
 from .table import Context, LabelOptions
 from ..names import FILE_SUFFIX, match_names
 from ..sheets import Sheet, header_key, names

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...core.errors import listing
-from ...core.problems import Problem
+from ...core.errors import Problem, listing
 from .table import WATCHED, Labels, Row, actions_in, as_marks
 from ..names import name_key
 

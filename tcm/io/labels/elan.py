@@ -18,9 +18,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError, check_limit, listing, reading
+from ...core.errors import InputError, Problem, check_limit, listing, noting, reading
 from ...core.outputs import is_ours
-from ...core.problems import Problem, noting
 from .drafts import Stamp, as_draft, read_stamp
 from .table import Context, LabelOptions, Labels, Row, as_marks, as_table, join_labels
 from ..names import match_names, name_key

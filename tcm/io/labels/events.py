@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from ...core.problems import Problem
+from ...core.errors import Problem
 from ..names import name_key
 from ..sheets import Sheet, header_key
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...core.problems import Problem
+from ...core.errors import Problem
 from .table import Context, Labels
 
 # %% ../../../nbs/io/labels/frame_times.ipynb #0a51ea5e

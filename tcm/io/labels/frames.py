@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError, check_limit, listing
-from ...core.problems import Problem
+from ...core.errors import InputError, Problem, check_limit, listing
 from tcm.io.labels.columns import (
     BLANKS,
     describe_rows,

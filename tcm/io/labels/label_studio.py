@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ...core.errors import InputError, reading
-from ...core.problems import Problem, noting
+from ...core.errors import InputError, Problem, noting, reading
 from .table import LabelOptions, Labels, Row
 from ..names import FILE_SUFFIX
 

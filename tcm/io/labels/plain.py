@@ -14,8 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from ...core.errors import InputError
-from ...core.problems import Problem
+from ...core.errors import InputError, Problem
 from tcm.io.labels.columns import (
     BLANKS,
     candidates,

@@ -12,8 +12,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ...core.errors import listing
-from ...core.problems import Problem
+from ...core.errors import Problem, listing
 from .table import MARKS, Labels, actions_in
 from ..sheets import header_key
 

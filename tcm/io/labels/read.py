@@ -16,9 +16,8 @@ from typing import Any
 
 import pandas as pd
 
-from ...core.errors import listing, reading
+from ...core.errors import Problem, listing, noting, reading
 from ...core.files import find_files, is_stored, read_config, walk
-from ...core.problems import Problem, noting
 from .benchmarks import is_charades, is_thumos, read_charades, read_database, read_thumos
 from .boris import is_boris, read_boris, read_project
 from .columns import count_roles, role_of, take_units

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError
-from ...core.problems import Problem, settle
+from ...core.errors import InputError, Problem, settle
 from ..times import SECONDS_IN
 
 # %% ../../../nbs/io/labels/table.ipynb #e24c290e

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ...core.problems import Problem
+from ...core.errors import Problem
 from .table import IGNORE, Labels, Row, as_table
 
 # %% ../../../nbs/io/labels/unmarked.ipynb #b6dad5f4

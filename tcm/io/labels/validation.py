@@ -13,8 +13,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from ...core.errors import check_limit, listing
-from ...core.problems import Problem
+from ...core.errors import Problem, check_limit, listing
 from .drafts import drop_untouched, records_of
 from .frames import is_background
 from .raters import choose_rater, note_doubles, note_subjects

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.errors import InputError, listing, reading
-from ...core.problems import Problem, noting
+from ...core.errors import InputError, Problem, listing, noting, reading
 from .table import LabelOptions, Labels, Row
 from ..sheets import text_sheets
 from ..times import as_number
