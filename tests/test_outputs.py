@@ -67,7 +67,7 @@ def test_the_next_day_s_video_of_the_same_name(tcm, tmp_path):
 def test_version_1_features_are_kept_unless_their_video_was_misread(tcm, tmp_path, monkeypatch):
     folder = shutil.copytree(FEATURES, tmp_path / "features")
     for misread, version in [(False, 1), (True, 3)]:
-        monkeypatch.setattr("tcm.frontends.extract.was_misread", lambda video, misread=misread: misread)
+        monkeypatch.setattr("tcm.io.video.Frame.is_mirrored", lambda frame, misread=misread: misread)
         tcm("extract", VIDEO, "--out", folder, "--backbone", RECOGNIZER)
         assert json.loads((folder / "scene.json").read_text())["format_version"] == version
 

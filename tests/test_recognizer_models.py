@@ -20,7 +20,7 @@ from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
 from tcm.frontends.clip_defaults import TINY
 from tcm.frontends.extractor import Extractor
-from tcm.inference import fused
+from tcm.frontends import fused
 from tcm.inference.export import export
 from tcm.inference.recognizer import Recognizer
 from tcm.train.recognizer import Tuning, freeze, train_recognizer

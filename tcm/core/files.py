@@ -7,7 +7,7 @@ __all__ = ['Paths', 'FORMAT_VERSION', 'as_paths', 'is_stored', 'walk', 'find_fil
            'atomic', 'clear_partials', 'write_text', 'json_text', 'check_version', 'write_config', 'read_config',
            'guard', 'unguard', 'table_text', 'write_table']
 
-# %% ../../nbs/core/files.ipynb #46d8596a
+# %% ../../nbs/core/files.ipynb #263a8cc5
 import hashlib
 import json
 import os
@@ -21,6 +21,7 @@ from typing import Any
 import pandas as pd
 
 from .errors import InputError, reading
+from .migrations import migrate
 
 # %% ../../nbs/core/files.ipynb #f966127e
 Paths = str | Path | Iterable[str | Path]
@@ -121,7 +122,7 @@ def write_text(path: str | Path, text: str) -> None:
 def json_text(content: Any) -> str:
     return json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False, default=str) + "\n"
 
-# %% ../../nbs/core/files.ipynb #bc706e34
+# %% ../../nbs/core/files.ipynb #c04481ff
 FORMAT_VERSION = 3
 
 
@@ -139,7 +140,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 
 
 def read_config(folder: Path, *kinds: str) -> dict[str, Any]:
-    "The `config.json` in `folder`, which must be of one of these `kinds`."
+    "The `config.json` in `folder`, which must be of one of these `kinds`, in today's format."
     if not (path := folder / "config.json").is_file():
         raise InputError(f"{folder} is not a run folder: it has no config.json.")
     with reading(path, "a run's settings (the run is damaged)"):
@@ -147,7 +148,7 @@ def read_config(folder: Path, *kinds: str) -> dict[str, Any]:
         check_version(path, config["format_version"])
         if config["kind"] not in kinds:
             raise InputError(f"{folder} holds a {config['kind']}, and this needs a {' or a '.join(kinds)}.")
-    return config
+        return migrate(config)
 
 # %% ../../nbs/core/files.ipynb #56c6110c
 def guard(text: str) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract_all', 'extract']
 
-# %% ../../nbs/frontends/extract.ipynb #c995beb4
+# %% ../../nbs/frontends/extract.ipynb #dcd001d5
 import os
 import shutil
 from collections.abc import Iterable
@@ -30,13 +30,14 @@ from tcm.core.files import (
     read_config,
     relative_path,
 )
+from ..core.migrations import is_unrecorded, was_misread
 from ..core.outputs import check_replaceable, claim, output, write_output
 from ..io.copies import cached_signature
 from ..io.feature_files import FEATURE_SUFFIXES, Source
 from ..io.region import parse_crop, place_crop
 from ..io.tones import PLAIN, Tones
 from ..io.unread import note_unread
-from ..io.video import VIDEO_SUFFIXES, choose_tones, read_frames, was_misread
+from ..io.video import VIDEO_SUFFIXES, choose_tones, read_frames
 
 # %% ../../nbs/frontends/extract.ipynb #c8183951
 def write_rows(path: Path, chunks: Iterable[np.ndarray]) -> None:
@@ -50,20 +51,20 @@ def write_rows(path: Path, chunks: Iterable[np.ndarray]) -> None:
             file.seek(0, 2)
             file.write(chunk.astype("<f4").tobytes())
 
-# %% ../../nbs/frontends/extract.ipynb #20305f29
+# %% ../../nbs/frontends/extract.ipynb #4bfbd9e0
 def _is_done(video: Path, target: Path, origin: dict[str, str], overwrite: bool) -> bool:
     "Whether `target` is up to date. If not, refuses one that may not be replaced."
     saved = {} if overwrite else Source(target).sidecar(unfinished=True)
-    same_video, old = saved.get("video_sha256") == origin["video_sha256"], saved.get("format_version") == 1
+    same_video = saved.get("video_sha256") == origin["video_sha256"]
     if same_video and saved.get("extractor") == origin["extractor"] and "unfinished" not in saved and target.exists():
-        return not (old and was_misread(video))
+        return not was_misread(saved, read_frames(video))
     if "video_sha256" in saved and not same_video and target.exists() and saved.get("video") != origin["video"]:
         first = os.path.normpath(target.parent / saved["video"]) if "video" in saved else "another video of that name"
         raise InputError(
             f"{video} would replace the features of {first} in {target.parent}. "
             "Rename it, choose another --out, or extract with --overwrite."
         )
-    check_replaceable([target, target.with_suffix(".json")], overwrite or (old and same_video))
+    check_replaceable([target, target.with_suffix(".json")], overwrite or (same_video and is_unrecorded(saved)))
     return False
 
 # %% ../../nbs/frontends/extract.ipynb #a8446413

@@ -51,7 +51,7 @@ def motion_features(clips: Tensor) -> Tensor:
         parts += [functional.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 3)]
     return torch.cat(parts, dim=1).to(clips.device) ** 0.25  # energies span many orders of magnitude
 
-# %% ../../nbs/frontends/extractor.ipynb #845372b5
+# %% ../../nbs/frontends/extractor.ipynb #4370866a
 DEFAULT_BACKBONE = "mobilenetv3_small_100.lamb_in1k"
 
 
@@ -69,18 +69,23 @@ class Extraction:
     spread: tuple[float, ...] = IMAGENET_DEFAULT_STD
     region: Region | None = None
     tones: Tones = PLAIN
+    stated: dict[str, Any] | None = None  # The arguments as they were stored, if a migration has corrected them
 
     @classmethod
     def read(cls, folder: Path) -> "Extraction":
         "Those of a saved extractor."
         with reading(folder, "an extractor"):
             stored = read_config(folder, "extractor")["settings"]
-            region = stored.get("region") and Region(*stored["region"])
+            region = stored["region"] and Region(*stored["region"])
             return cls(**stored | {"region": region, "tones": Tones.from_config(stored)})
 
     def description(self) -> str:
         "With no entry for what is unused, so that an extractor keeps the identity that its stored features carry."
-        entries = asdict(self) | {"tones": self.tones.levels}
+        entries = asdict(self) | {
+            "tones": self.tones.levels,
+            "arguments": self.stated or self.arguments,
+            "stated": None,
+        }
         return json.dumps({name: value for name, value in entries.items() if value is not None}, sort_keys=True)
 
 # %% ../../nbs/frontends/extractor.ipynb #c264bd3f
@@ -108,7 +113,7 @@ def _image_model(name: str, rate: float, size: int | None) -> tuple[nn.Module, E
                 return _image_model_at(name, rate, 224 if card.fixed_input_size else 160)
         return _image_model_at(name, rate, size or card.input_size[-1])
 
-# %% ../../nbs/frontends/extractor.ipynb #9eae7bde
+# %% ../../nbs/frontends/extractor.ipynb #aaaf704b
 def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extraction]:
     config = read_config(run, "recognizer")
     with reading(run, "a run"):
@@ -119,7 +124,7 @@ def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extrac
         region = config["view"].get("region") and Region(*config["view"]["region"])
         settings = Extraction("dmtnet", config["model"], rate, size, *taps, network.mean, network.std, region)
     Run(run).load_weights(network)
-    return network, replace(settings, tones=Tones.from_config(config))
+    return network, replace(settings, tones=Tones.from_config(config), stated=config.get("stated"))
 
 
 def _video_model(name: str, rate: float) -> tuple[nn.Module, Extraction]:

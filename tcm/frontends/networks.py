@@ -5,20 +5,18 @@
 # %% auto #0
 __all__ = ['create_network', 'rebuild', 'fold_norms']
 
-# %% ../../nbs/frontends/networks.ipynb #45aa36ab
+# %% ../../nbs/frontends/networks.ipynb #161e3e1d
 import copy
 from typing import Any
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from ..dmt import FRAME_AVERAGING
-from ..dmtnet import DMTNet, NoPlaceForDMT
+from ..dmtnet import DMTNet
 from ..encoder import ClipNet
 
-# %% ../../nbs/frontends/networks.ipynb #8c6c6d20
+# %% ../../nbs/frontends/networks.ipynb #180947bc
 def create_network(**arguments: Any) -> Any:
     "A `DMTNet`, or a `ClipNet`, which has the same methods."
     if arguments.get("backbone") != "small":
@@ -31,13 +29,7 @@ def create_network(**arguments: Any) -> Any:
 
 def rebuild(arguments: dict[str, Any]) -> Any:
     "The network that a run's `arguments` describe, ready for the run's weights."
-    if "mean" in arguments:
-        return create_network(**arguments, pretrained=False)
-    arguments = arguments | {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
-    try:
-        return rebuild(arguments)
-    except NoPlaceForDMT:
-        return rebuild(arguments | FRAME_AVERAGING)
+    return create_network(**arguments, pretrained=False)
 
 # %% ../../nbs/frontends/networks.ipynb #8b162876
 def fold_norms(model: nn.Module) -> nn.Module:

@@ -15,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image, ImageFilter
 
-# %% ../../nbs/io/tones.ipynb #32c25369
+# %% ../../nbs/io/tones.ipynb #b65b4105
 class Tones(NamedTuple):
     "How deep grey and HDR become bytes."
 
@@ -24,8 +24,7 @@ class Tones(NamedTuple):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tones":
-        "A run or an extractor that names none was made from HDR as it is stored, and must go on seeing that."
-        levels, map_hdr = config.get("tones", (None, False))
+        levels, map_hdr = config["tones"]
         return cls(levels and tuple(levels), map_hdr)
 
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
-           'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'frames_at', 'was_misread', 'Header',
-           'has_sound', 'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
+           'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'frames_at', 'Header', 'has_sound',
+           'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
 
 # %% ../../nbs/io/video.ipynb #de0bec02
 import heapq
@@ -113,7 +113,7 @@ def fitted(size: Size, height: float, width: float) -> tuple[int, int]:
         return round(height * size / min(height, width)), round(width * size / min(height, width))
     return size
 
-# %% ../../nbs/io/video.ipynb #881e15d3
+# %% ../../nbs/io/video.ipynb #3bef3db3
 @dataclass(frozen=True)
 class Frame:
     "A picture that is on the screen from `start` until `end`, and is converted only if it is wanted."
@@ -133,6 +133,11 @@ class Frame:
         with reading(self.path, "a picture"):
             height, width = self._upright(self.decoded or _read_picture(self.path))
         return round(width), round(height)
+
+    def is_mirrored(self) -> bool:
+        "Whether a player shows the stored picture mirrored, and not only turned."
+        swap, down, across = _orientation(self.decoded) if self.decoded else (False, 1, 1)
+        return swap == (down == across)
 
     def deep_grey(self) -> np.ndarray | None:
         "The stored values, if they are grey of more than 8 bits."
@@ -355,7 +360,7 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #1fd2b7c1
+# %% ../../nbs/io/video.ipynb #7d9cec39
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
@@ -385,13 +390,6 @@ def frames_at(
         pictures[time] = frame.pixels(size, scaler, region, tones)
         size = pictures[time].shape[:2]  # a stream may change its size half way
     return np.stack([pictures[time] for time in times])
-
-
-def was_misread(path: str | Path) -> bool:
-    "Whether format version 1 got this video wrong: it counted from the first picture, and never mirrored one."
-    first = next(read_frames(path))
-    swap, down, across = _orientation(first.decoded) if first.decoded else (False, 1, 1)
-    return first.start > 0.02 or swap == (down == across)
 
 
 class Header(NamedTuple):
