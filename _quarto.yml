@@ -32,6 +32,7 @@ website:
           - guides/files.ipynb
           - guides/long_runs.ipynb
           - guides/learners.ipynb
+          - guides/own_inputs.ipynb
           - guides/pytorch.ipynb
           - guides/benchmarks.ipynb
           - guides/contributing.ipynb
@@ -76,6 +77,7 @@ website:
       - section: Reference
         contents:
           - cli.ipynb
+          - package.ipynb
           - guides/settings.ipynb
           - demo.ipynb
           - section: Core

@@ -74,9 +74,13 @@ Overwrite = Annotated[
 ]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
-# %% ../nbs/cli.ipynb #1e07b770
+# %% ../nbs/cli.ipynb #c47fe8c8
 _TEXT, _NUMBER, _MANY = str | None, float | None, list[str] | None
 _LABEL_OPTIONS: dict[str, tuple[Any, Any]] = {
+    "format": (
+        _TEXT,
+        Option(metavar="NAME", help="The labels' format, if it is guessed wrongly. A wrong name lists them."),
+    ),
     "encoding": (_TEXT, Option(help="Of a label file that is not UTF-8, such as cp1252 or utf-16.")),
     "fps": (_NUMBER, Option(help="The frame rate, for labels that count frames.")),
     "frames": (bool, Option("--frames", help="The labels count frames, though their file does not say so.")),
@@ -137,7 +141,7 @@ def reads_labels(without: str = "") -> Callable[[Callable[..., None]], Callable[
 
     return decorate
 
-# %% ../nbs/cli.ipynb #4a0b71fb
+# %% ../nbs/cli.ipynb #dc15a166
 # The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
 _NOT_SETTINGS = {
     "inputs",
@@ -158,6 +162,8 @@ _NOT_SETTINGS = {
     "group",
     "from_run",
     "device",
+    "frontend",
+    "run",
 }
 
 
@@ -325,11 +331,11 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #5d129063
+# %% ../nbs/cli.ipynb #7bb4883a
 def _next_step(run: Path, inputs: Path, has_folds: bool) -> str:
-    from tcm.io.labels.read import load_truth
+    from tcm.io.dataset import read_truth
 
-    labels = load_truth(run)[0]
+    labels = read_truth(run)[0]
     if has_folds or (labels.segments["split"] == ("test" if labels.videos("test") else "val")).any():
         return f"To score it: {shlex.join(['tcm', 'evaluate', str(run), str(inputs)])}"
     return "No action was held out, so it cannot be scored. For that, label more videos, or train with --folds."

@@ -50,7 +50,7 @@ def test_imports_point_one_way():
     for path, source in modules(ROOT / "tcm").items():
         parts = path.removesuffix(".py").split("/")
         if parts[-1].startswith("_"):
-            assert not list(imports(source)), path
+            assert set(imports(source)) <= sys.stdlib_module_names, path
             continue
         for name in imports(source):
             dots, top = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")[0]
@@ -82,6 +82,27 @@ def test_a_chapter_uses_only_what_has_been_taught():
             for name in imports(source) if cell["cell_type"] == "code" else []:
                 assert name in taught or not re.match(r"tcm\.(?!viz\.)", name), f"{path.name} imports {name}"
     assert "tcm.results" in taught
+
+
+def test_only_front_ends_ask_what_kind_an_input_is():
+    asking = r"\b(is_video|is_pose|Frozen|Learned|Poses|BodyScaler|StepReader|FrameCache)\b|\.kind (==|!=|in) ."
+    for path, source in modules(ROOT / "tcm").items():
+        if not path.startswith(("frontends/", "io/", "_")) and path not in ("core/migrations.py", "core/settings.py"):
+            assert not re.search(asking, source), path
+
+
+def loaded(code):
+    code += "\nimport sys; print(*sys.modules)"
+    return set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_importing_the_package_loads_nothing():
+    assert not {name for name in loaded("import tcm") if name.startswith(("tcm.", "numpy", "torch"))}
+
+
+def test_detecting_loads_neither_fastai_nor_a_label_reader():
+    names = loaded("import tcm; tcm.detect_files, tcm.Recognizer, tcm.export")
+    assert "tcm.inference.detector" in names and not names & {"fastai", "tcm.io.labels.read", "tcm.io.labels.columns"}
 
 
 def test_help_imports_no_torch():

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['migrate', 'is_unrecorded', 'was_misread']
 
-# %% ../../nbs/core/migrations.ipynb #257d538b
+# %% ../../nbs/core/migrations.ipynb #8dda3b67
 import re
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
-# %% ../../nbs/core/migrations.ipynb #c82d6210
+# %% ../../nbs/core/migrations.ipynb #d17dcea2
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _AS_STORED = [None, False]  # Tones with no grey levels, and no mapping of HDR
 
@@ -25,6 +26,32 @@ def _correct_network(owner: dict[str, Any], key: str) -> None:
         owner[key] |= {"use_attention": False, "use_dilations": False}
 
 
+def _frontend(config: dict[str, Any]) -> dict[str, Any]:
+    "The spec of a detector's front end, whose parts used to lie among the config's other keys."
+    if "reader" in config:
+        return {"kind": "learned", "reader": {"tones": _AS_STORED} | config["reader"], "arguments": config["encoder"]}
+    layout = {name: config[name] for name in config.keys() & {"clock", "columns", "preset", "durations", "frame_rates"}}
+    layout |= {"answers": config["classes"] + config.get("answers", []), "plain": config["format_version"] == 1}
+    if config.get("extractor"):
+        return {"kind": "frozen", "layout": layout, "identity": config["extractor"]}
+    if "skeleton" in config["scaler"]:
+        return {"kind": "poses", "layout": layout, "skeleton": config["scaler"]["skeleton"]}
+    return {"kind": "arrays", "layout": layout}
+
+
+def _migrate_detector(config: dict[str, Any]) -> None:
+    config["frontend"] = _frontend(config)
+    scaler = config["scaler"]
+    if "spread" in scaler:
+        scaler["std"] = scaler.pop("spread")
+    if not scaler.pop("motion", True):
+        config["scaler"] = {name: scaler[name] for name in scaler.keys() - {"points", "pairs"}}
+    for part, name in product(["decoding", "settings"], ["bouts", "gain", "use_snapping"]):
+        config.get(part, {}).pop(name, None)
+    if config["format_version"] == 1:
+        config["model"].setdefault("growth", 1.5)
+
+
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
     "Bring the `config` of a run or an extractor up to today's format, in place, and return it."
     if config["kind"] == "recognizer":
@@ -35,8 +62,8 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
         config["settings"] = {"region": None, "tones": _AS_STORED} | config["settings"]
         if config["settings"]["source"] == "dmtnet":
             _correct_network(config["settings"], "arguments")
-    elif "reader" in config:
-        config["reader"].setdefault("tones", _AS_STORED)
+    elif config["format_version"] < 3:
+        _migrate_detector(config)
     return config
 
 # %% ../../nbs/core/migrations.ipynb #10a3f84f

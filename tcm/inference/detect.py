@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_class_scores', 'with_video_classes', 'result_id', 'detect_files']
 
-# %% ../../nbs/inference/detect.ipynb #abec5801
+# %% ../../nbs/inference/detect.ipynb #59f380fb
 import json
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -15,20 +15,20 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.config import Provenance, RunConfig
 from ..core.devices import Device, on_device
 from ..core.errors import InputError, counted, listing, log, progress, reading
-from ..core.files import Paths, by_stem, checksum, find_files, unguard
+from ..core.files import Paths, checksum, unguard
 from ..core.outputs import claim, locked, run_files
 from ..core.run import Run
 from .detector import Detector
 from .journal import Entry, Journal, entry_table, task_key
-from ..io.dataset import find_inputs, is_video
 from ..io.detections import detection_paths, frame_scores_path, write_frame_scores
 from ..io.feature_files import Source, fixed_rate
+from ..io.inputs import find_inputs, video_files
 from ..io.names import match_names
 from ..io.results import RECORD_SUFFIX, Record, Results, record_notes, record_path
 from ..io.sheets import read_text
-from ..io.video import VIDEO_SUFFIXES
 
 # %% ../../nbs/inference/detect.ipynb #45222236
 def read_class_scores(path: str | Path) -> dict[str, pd.DataFrame]:
@@ -57,12 +57,12 @@ def with_video_classes(proposals: pd.DataFrame, class_scores: pd.DataFrame, top:
         ]
     )
 
-# %% ../../nbs/inference/detect.ipynb #ca216f8b
-def result_id(name: str, config: Mapping[str, Any]) -> str:
+# %% ../../nbs/inference/detect.ipynb #d1ea4800
+def result_id(name: str, config: Provenance) -> str:
     "The name for a video in ActivityNet's results format."
-    ids = config.get("ids", {})
+    ids = config.ids
     example = next(iter(ids), "")  # a video that the labels lack is named like those that they have
-    if config.get("preset") == "activitynet" or (name not in ids and example == f"v_{ids.get(example)}"):
+    if config.preset == "activitynet" or (name not in ids and example == f"v_{ids.get(example)}"):
         return name.removeprefix("v_")
     return ids.get(name, name)
 
@@ -127,11 +127,9 @@ def _detect_all(
             journal.add(entries[name])
     return {name: entries[name] for name in sources}
 
-# %% ../../nbs/inference/detect.ipynb #99ac5970
+# %% ../../nbs/inference/detect.ipynb #d291d340
 def _media(out: Path, sources: Mapping[str, Source], videos: Paths | None) -> dict[str, Path]:
-    files = by_stem(find_files(videos, VIDEO_SUFFIXES)) if videos else {}
-    media = {name: files[match] for name, match in match_names(sources, files).items()}
-    media |= {name: source.path for name, source in sources.items() if is_video(source)}
+    media = video_files(sources, videos)
     if out.suffix.lower() in (".eaf", ".boris") and (unlinked := [name for name in sources if name not in media]):
         log.warning(
             f"No video is known for {listing(unlinked, 3)}, so {out.name} will look for {unlinked[0]}.mp4 beside "
@@ -151,14 +149,15 @@ def _outputs(out: Path, frame_scores: str | Path | None, names: Collection[str])
     return outputs
 
 
-def _results(entries: dict[str, Entry], out: Path, config: Mapping[str, Any], run: str) -> Results:
+def _results(entries: dict[str, Entry], out: Path, run: Run) -> Results:
+    config, identity = RunConfig.read(run.folder, "detector"), run.identity()
     if out.suffix.lower() == ".json":
         renamed = {result_id(name, config): entry for name, entry in entries.items()}
         entries = renamed if len(renamed) == len(entries) else entries
-    records = {name: entry.record.model_copy(update={"run": run}) for name, entry in entries.items()}
+    records = {name: entry.record.model_copy(update={"run": identity}) for name, entry in entries.items()}
     return Results(entry_table(entries), records)
 
-# %% ../../nbs/inference/detect.ipynb #a4e29e5d
+# %% ../../nbs/inference/detect.ipynb #ca33dc28
 @on_device
 def detect_files(
     run: str | Path,
@@ -174,9 +173,8 @@ def detect_files(
     *,
     resume: bool = False,  # Keep the results that an earlier call with this `out` has finished
     videos: Paths | None = None,  # For ELAN and BORIS to play, if the inputs are features or poses
-    model: Any = None,  # The run's class, if it is your own
-    extractor: Any = None,  # The run's backbone, if it is your own
     device: Device = None,
+    **own: Any,  # Any code of yours that `Detector.load` needs
 ) -> list[str]:
     "Write the detections of every input that can be read, and return a message for each that cannot."
     fixed_rate(rate)
@@ -189,7 +187,8 @@ def detect_files(
         raise InputError(
             f"{out} cannot hold rows of a class that overlap. Leave out --all, --proposals and --class-scores."
         )
-    detector, sources = Detector.load(run, extractor, model), find_inputs(inputs)
+    detector = Detector.load(run, **own)
+    sources = find_inputs(inputs, suffixes=detector.frontend.suffixes)
     needed = [source.path for source in sources.values()] + [Path(class_scores or run), *run_files(run)]
     claim(_outputs(out, frame_scores, sources), overwrite, needed)
     media, outside = _media(out, sources, videos), None
@@ -197,20 +196,12 @@ def detect_files(
         stated = read_class_scores(class_scores)
         outside = {name: stated[match] for name, match in match_names(sources, stated).items()}
     job = _Job(detector, rate, time_axis, threshold, class_free, outside, frame_scores, overwrite)
-    identity = Run(run).identity()
-    method = [
-        identity,
-        rate,
-        time_axis,
-        threshold,
-        proposals,
-        frame_scores,
-        class_scores and checksum(Path(class_scores)),
-    ]
+    method = [Run(run).identity(), rate, time_axis, threshold, proposals, frame_scores]
+    method.append(class_scores and checksum(Path(class_scores)))
     keys = {name: task_key(name, source, " ".join(map(str, method))) for name, source in sources.items()}
     with locked(out):
         entries = _detect_all(job, sources, keys, journal := Journal(out), resume)
-        results = _results(entries, out, detector.config, identity)
+        results = _results(entries, out, Run(run))
         if written := results.write(out, overwrite, media):
             journal.keep_only(entry for entry in entries.values() if entry.record.status != "failed")
     read = {name: record for name, record in results.records.items() if record.status != "failed"}

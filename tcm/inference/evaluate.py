@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #e9078e12
+# %% ../../nbs/inference/evaluate.ipynb #f08c61d2
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +13,17 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from ..core.config import RunConfig
 from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log
-from ..core.files import find_files, is_stored, read_config
+from ..core.files import find_files
 from .results import OUT_OF_FOLD, HeldOut, out_of_fold
-from ..io.dataset import INPUT_SUFFIXES
+from ..io.dataset import is_run, read_truth
 from ..io.detections import DETECTION_COLUMNS, FrameScores, read_detections, score_columns
 from ..io.feature_tables import holds_labels
+from ..io.inputs import INPUT_SUFFIXES
 from ..io.labels.columns import candidates, count_roles
-from ..io.labels.read import load_truth, read_labels
+from ..io.labels.read import read_labels
 from ..io.labels.table import LabelOptions, Labels, actions_in
 from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
@@ -42,7 +44,7 @@ from tcm.metrics.protocols import (
     truth_of,
 )
 
-# %% ../../nbs/inference/evaluate.ipynb #67e5871d
+# %% ../../nbs/inference/evaluate.ipynb #c2de4eb5
 def _first_columns(given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         first = next(iter(given.values()), None)
@@ -74,13 +76,12 @@ def _is_input(given: Any) -> bool:
 
 
 def _kind(truth: Any, given: Any) -> str:
-    "Of anything but results."
-    is_run = not isinstance(truth, pd.DataFrame) and is_stored(Path(truth))
+    "Whether `given` is `inputs`, `frames` or `labels`, unless it turns out to be results."
     if isinstance(given, pd.DataFrame) or (isinstance(given, str | Path) and not Path(given).is_dir()):
-        return "inputs" if is_run and _is_input(given) else "labels"
-    if not is_run:
+        return "inputs" if is_run(truth) and _is_input(given) else "labels"
+    if not is_run(truth):
         return "frames" if isinstance(given, Mapping) or _first_columns(given)[:1] == ["time"] else "labels"
-    columns, classes = _first_columns(given), read_config(Path(truth), "detector")["classes"]
+    columns, classes = _first_columns(given), RunConfig.read(truth, "detector").classes
     return "frames" if columns[:1] == ["time"] and set(columns[1:]) <= set(classes) else "inputs"
 
 
@@ -96,7 +97,7 @@ def _results(given: Any, kind: str, options: LabelOptions) -> Results | None:
         return Results(read_detections(given, options.encoding), {})
     return results
 
-# %% ../../nbs/inference/evaluate.ipynb #3f4a16ea
+# %% ../../nbs/inference/evaluate.ipynb #2a473b98
 def _scores(results: HeldOut, protocol: str, tious: Sequence[float] | None) -> dict[str, Any]:
     labels, videos, found, bouts, watched, frames, _ = results
     if protocol in LIST_PROTOCOLS:
@@ -121,14 +122,14 @@ def _score_folds(run: Any, protocol: str, tious: Sequence[float] | None) -> dict
         raise InputError(
             "The folds' per-frame scores are not kept. Their mAP is the `frame_map` of the default protocol."
         )
-    result = score_results(out_of_fold(run), protocol, tious)
-    return {"split": OUT_OF_FOLD} | result | {"frame_map": read_config(Path(run), "detector")["folds"]["frame_map"]}
+    result, folds = score_results(out_of_fold(run), protocol, tious), RunConfig.read(run, "detector").folds
+    return {"split": OUT_OF_FOLD} | result | {"frame_map": folds and folds.frame_map}
 
 
 def _score_run(
     run: Any, labels: Labels, inputs: Any, split: str | None, protocol: str, tious: Sequence[float] | None, reading: Any
 ) -> dict[str, Any]:
-    has_folds = "folds" in read_config(Path(run), "detector")
+    has_folds = RunConfig.read(run, "detector").folds
     if split == OUT_OF_FOLD or (has_folds and not split and not labels.videos("test")):
         return _score_folds(run, protocol, tious)
     from tcm.inference.held_out import scan_held_out  # torch is slow to import, and files do not need it
@@ -228,7 +229,7 @@ def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
     return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched) | caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #0f3eacb5
+# %% ../../nbs/inference/evaluate.ipynb #22b8239e
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -249,11 +250,11 @@ def evaluate(
     against: str | None = None,  # The rater in `results` against whom the `rater` of `options`, in `truth`, is scored
     *,
     device: Device = None,
-    **reading: Any,  # `rate` and `time_axis` for inputs, and the run's `model` and `extractor` if they are your own
+    **reading: Any,  # `rate` and `time_axis` for inputs, and any code of yours that `Detector.load` needs
 ) -> dict[str, Any]:
     "What `tcm evaluate` prints."
     options = options or LabelOptions()
-    labels, preset = load_truth(truth, options, preset)
+    labels, preset = read_truth(truth, options, preset)
     kind = "labels" if against else _kind(truth, results)
     made = None if against else _results(results, kind, options)
     kind = "detections" if made else kind

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['write_onnx', 'export']
 
-# %% ../../nbs/inference/export.ipynb #4bd66f54
+# %% ../../nbs/inference/export.ipynb #4d799625
 import importlib.util
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from .detector import Detector
 from .recognizer import Recognizer
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #5cc807ad
+# %% ../../nbs/inference/export.ipynb #408baa78
 def write_onnx(
     model: nn.Module,
     inputs: dict[str, Tensor],
@@ -44,26 +45,19 @@ def write_onnx(
         program.save(partial, external_data=False)
 
 
-def _detector_inputs(detector: Detector) -> dict[str, Tensor]:
-    window, mask = detector.framing.window, torch.ones(1, detector.framing.window).bool()
-    if learned := detector.extractor:
-        return {"pictures": torch.zeros(1, window, 5, *learned.reader.size, dtype=torch.uint8), "mask": mask}
-    return {"features": torch.zeros(1, detector.model.in_channels, window), "mask": mask}
-
-
-def export(run: str | Path, out: str | Path, overwrite: bool = False) -> None:
-    "What `tcm export` does."
+def export(run: str | Path, out: str | Path, overwrite: bool = False, **own: Any) -> None:
+    "What `tcm export` does. `own` is any code of yours that `Detector.load` needs."
     claim([Path(out)], overwrite, suffixes=[".onnx"])
     config = read_config(Path(run), "detector", "recognizer")
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("Exporting needs the onnx extra. In a clone of tcm, run: pip install '.[onnx]'")
     if config["kind"] == "detector":
-        detector = Detector.load(run)
-        model, inputs = detector.trained, _detector_inputs(detector)
-        write_onnx(model, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)
+        detector = Detector.load(run, **own)
+        inputs = detector.frontend.blank_input(detector.model.in_channels, detector.framing.window)
+        inputs["mask"] = torch.ones(1, detector.framing.window).bool()
+        write_onnx(detector.trained, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)
     else:
         recognizer = Recognizer.load(run)
         clips = torch.zeros(1, recognizer.view.n_frames, 3, recognizer.view.size, recognizer.view.size)
-        config["model"] |= {"mean": recognizer.model.mean, "std": recognizer.model.std}  # version 1 did not store them
         write_onnx(recognizer.model, {"clips": clips}, ["logits"], Path(out), json.dumps(config), overwrite)
     log.info(f"Wrote {out}.")

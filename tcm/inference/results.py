@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['OUT_OF_FOLD', 'HeldOut', 'out_of_fold']
 
-# %% ../../nbs/inference/results.ipynb #f87e0e31
+# %% ../../nbs/inference/results.ipynb #8c59d19c
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..core.config import RunConfig
 from ..core.errors import InputError
-from ..core.files import read_config
+from ..io.dataset import read_truth
 from ..io.detections import read_detections
-from ..io.labels.read import load_truth
 from ..io.labels.table import Labels
 from ..io.labels.watched import Spans
 from ..metrics.protocols import fair_videos
@@ -34,15 +34,15 @@ class HeldOut(NamedTuple):
     frames: dict[str, Any]  # Per-frame scores, if they were asked for
     caveats: dict[str, Any]  # Whether a score of this is `fair`, and the `notes` that go with it
 
-# %% ../../nbs/inference/results.ipynb #aba469bc
+# %% ../../nbs/inference/results.ipynb #53e7511f
 def out_of_fold(run: str | Path) -> HeldOut:
     "What each fold's model found in that fold."
-    if not (folds := read_config(Path(run), "detector").get("folds")):
+    if not (folds := RunConfig.read(run, "detector").folds):
         raise InputError(f"{run} has no out-of-fold detections. Train with --folds.")
-    plan = pd.DataFrame(folds["plan"], columns=["video", "start", "end", "fold"]).sort_values("start")
+    plan = pd.DataFrame(folds.plan, columns=["video", "start", "end", "fold"]).sort_values("start")
     watched = {video: rows[["start", "end"]].to_numpy(float) for video, rows in plan.groupby("video")}
     found, bouts = (read_detections(Path(run, "folds", f"{name}.csv")) for name in ("detections", "bouts"))
-    labels = load_truth(run)[0]
+    labels = read_truth(run)[0]
     videos, caveats = fair_videos(labels.table, list(watched))
     found, bouts = (rows[rows["video"].isin(videos)] for rows in (found, bouts))
     return HeldOut(labels, videos, found, bouts, {video: watched[video] for video in videos}, {}, caveats)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Account', 'subjects_by_video', 'summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #94c56ce1
+# %% ../../nbs/inference/summarise.ipynb #e0a145c3
 import math
 from itertools import product
 from pathlib import Path
@@ -14,22 +14,22 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, counted, listing, log, progress
-from ..core.files import find_files, is_stored, table_text
+from ..core.errors import InputError, counted, listing, log
+from ..core.files import find_files, table_text
 from ..core.outputs import claim, write_output
-from ..io.dataset import Inputs, find_inputs, is_video, look_through, open_features, read_against
+from ..io.dataset import is_run, look_through, read_truth
 from ..io.feature_files import Source
-from ..io.labels.read import load_truth, name_of
+from ..io.inputs import Inputs, Layout, Reading, find_inputs
+from ..io.labels.read import name_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, intersection, known_lengths, marked_spans, within
 from ..io.names import match_names
 from ..io.results import Record, Records, Results, read_results, record_notes, record_path
-from ..io.video import choose_tones
 from ..metrics.totals import merge_overlaps, totals
 
-# %% ../../nbs/inference/summarise.ipynb #b1c77f06
+# %% ../../nbs/inference/summarise.ipynb #e48684f9
 class Account(NamedTuple):
     "What happened in some videos, and how much of them was looked at."
 
@@ -37,35 +37,20 @@ class Account(NamedTuple):
     records: Records  # Of the videos whose length is known. Their `counts` name the classes that were looked for
 
 
-def _read_inputs(labels: Labels, sources: dict[str, Source], rate: float | None, time_axis: int | None) -> Records:
+def _read_inputs(labels: Labels, sources: dict[str, Source], reading: Reading) -> Records:
     "The length and the missing footage of each labelled video, if any inputs were given."
     if sources and (absent := sorted(set(labels.videos()) - set(sources))):
         raise InputError(f"There is no file for {listing(absent)} among the inputs.")
-    sources = {name: sources[name] for name in labels.videos() if sources}
-    videos = {name: source.path for name, source in sources.items() if is_video(source)}
-    arrays = open_features(
-        {name: sources[name] for name in sources if name not in videos}, labels, rate, None, time_axis
-    )
-    records = {name: Record(status="ok", seconds=own.duration, missing=own.missing) for name, own in arrays.items()}
-    tones = choose_tones(videos.values())
-    for name in progress(videos, "Reading") if videos else []:
-        extent, missing = look_through(videos[name], tones)
-        records[name] = Record(status="ok", seconds=extent.end, missing=missing)
-    return records
+    return look_through({name: sources[name] for name in labels.videos() if sources}, labels, Layout(), reading).records
 
-# %% ../../nbs/inference/summarise.ipynb #66c17493
+# %% ../../nbs/inference/summarise.ipynb #2b10bd78
 def _of_labels(
-    given: str | Path | pd.DataFrame,
-    sources: dict[str, Source],
-    options: LabelOptions,
-    rate: float | None,
-    time_axis: int | None,
+    given: str | Path | pd.DataFrame, sources: dict[str, Source], options: LabelOptions, reading: Reading
 ) -> Account:
-    is_run = not isinstance(given, pd.DataFrame) and is_stored(Path(given))
-    labels = load_truth(given)[0] if is_run else read_against(given, sources, options, rate).settle()
+    labels = read_truth(given, options, None, sources, reading.rate)[0]
     if silent := sorted(set(sources) - set(labels.videos())):
         log.warning(f"These inputs have no labels, and are left out: {listing(silent)}.")
-    records = _read_inputs(labels, sources, rate, time_axis)
+    records = _read_inputs(labels, sources, reading)
     durations = {video: record.seconds for video, record in records.items()}
     check_fit(labels, durations, trust=options.trust_times)
     mark_unlabelled(labels, durations, options.watched, scored=labels.videos())
@@ -77,8 +62,8 @@ def _of_labels(
         log.warning(note)
     return Account(labels, records)
 
-# %% ../../nbs/inference/summarise.ipynb #c1ce49f1
-def _of_results(results: Results, sources: dict[str, Source], rate: float | None, time_axis: int | None) -> Account:
+# %% ../../nbs/inference/summarise.ipynb #5180ab1a
+def _of_results(results: Results, sources: dict[str, Source], reading: Reading) -> Account:
     for note in record_notes(results.records):
         log.warning(note)
     labels = Labels.of(results.found.assign(where="The detections"))
@@ -94,7 +79,7 @@ def _of_results(results: Results, sources: dict[str, Source], rate: float | None
             f"There is no record of what was looked at for {listing(unrecorded.videos(), 3)}. So only the videos "
             "and classes in the list have rows. `tcm detect` writes that record beside its list."
         )
-    records |= _read_inputs(unrecorded, {video: sources[name] for video, name in names.items()}, rate, time_axis)
+    records |= _read_inputs(unrecorded, {video: sources[name] for video, name in names.items()}, reading)
     unrecorded.settle()
     rows, lengths = labels.segments, {video: record.seconds for video, record in records.items()}
     if len(late := rows[rows["end"] > 1 + rows["video"].map(lengths).astype(float)]):
@@ -154,7 +139,7 @@ def _totals(account: Account, seconds: float) -> pd.DataFrame:
     table.loc[table["video"].isin(open_ended), "watched_seconds"] = np.nan
     return table
 
-# %% ../../nbs/inference/summarise.ipynb #648e3512
+# %% ../../nbs/inference/summarise.ipynb #d9196587
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -170,20 +155,19 @@ def summarise(
     sources = {} if inputs is None else find_inputs(inputs)
     if bin_seconds is not None and not 0 < bin_seconds < math.inf:
         raise InputError(f"--bin must be above zero, not {bin_seconds}.")
-    needed, is_run = [source.path for source in sources.values()], False
+    needed, reading = [source.path for source in sources.values()], Reading(rate, time_axis)
     if not isinstance(given, pd.DataFrame):
-        is_run = is_stored(Path(given))
         needed += [Path(given), record_path(Path(given).absolute())]
         needed += find_files(given, [".csv"]) if Path(given).is_dir() else []
     if out is not None:
         claim([Path(out)], overwrite, needed, suffixes=[".csv"])
-    results = None if is_run else read_results(given, options)
+    results = None if is_run(given) else read_results(given, options)
     if results is None:
-        account = _of_labels(given, sources, options, rate, time_axis)
+        account = _of_labels(given, sources, options, reading)
     elif results.is_long:
         raise InputError(f"{name_of(given)} is the long ranked list, which cannot be added up. Detect without --all.")
     else:
-        account = _of_results(results, sources, rate, time_axis)
+        account = _of_results(results, sources, reading)
     table = _totals(account, bin_seconds or math.inf)
     if out is not None:
         write_output(out, table_text(table.round(3), float_format="%.12g"), overwrite)

@@ -5,30 +5,17 @@
 # %% auto #0
 __all__ = ['CLEAR', 'brief_lengths', 'brief_classes', 'class_weights', 'time_step', 'window_steps', 'longest_anchor', 'is_wide',
            'is_clear', 'channel_dropout', 'augmentation', 'training_length', 'optimiser', 'touching_classes',
-           'detector_defaults', 'find_body', 'fit_scaler']
+           'detector_defaults']
 
-# %% ../../nbs/recipe/defaults.ipynb #d2a051a1
+# %% ../../nbs/recipe/defaults.ipynb #9f7550bc
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import counted, log
-from ..features import Features, Scaler, with_statistics
-from ..frontends.body import BodyScaler
-from ..frontends.scalers import motion_scaler
-from tcm.frontends.skeleton import (
-    are_alike,
-    both_orders,
-    in_spanning_order,
-    named_skeleton,
-    needs_picture,
-    unnamed_skeleton,
-)
-from ..io.pose_files import is_pose
+from ..features import Features
 from .probe import Stretches, labelled_steps, probe_skill, sample_stretches
 
 # %% ../../nbs/recipe/defaults.ipynb #c763b40c
@@ -114,24 +101,19 @@ def touching_classes(segments: pd.DataFrame, step: float) -> list[int]:
     pauses = ordered["start"] - ordered.groupby(["video", "label"])["end"].shift()
     return np.flatnonzero((pauses < 2 * step).groupby(ordered["label"]).any()).tolist()
 
-# %% ../../nbs/recipe/defaults.ipynb #86be832c
-def _lengths_in_time(features: Mapping[str, Features]) -> tuple[Sequence[float], float]:
-    "Each video's duration, and the usual seconds in a feature step. Each video is opened once."
-    durations, rates = zip(*((video.duration, video.clock.rate) for video in features.values()))
-    return durations, float(np.median(1 / np.array(rates)))
-
-
+# %% ../../nbs/recipe/defaults.ipynb #fda0f8c2
 def detector_defaults(
-    features: Mapping[str, Features], segments: pd.DataFrame, given: Mapping[str, Any], body: BodyScaler | None = None
+    features: Mapping[str, Features], segments: pd.DataFrame, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     "The settings that the training videos and their actions decide. One that is `given` is kept, and the rest agree."
-    (durations, finest), stretches = _lengths_in_time(features), sample_stretches(features)
+    durations, rates = zip(*((video.duration, video.clock.rate) for video in features.values()))
+    finest, stretches = float(np.median(1 / np.array(rates))), sample_stretches(features)
     lengths, brief = segments["end"] - segments["start"], brief_classes(stretches, segments)
     step = given.get("step", given["stride"] * finest if "stride" in given else time_step(lengths, brief, finest))
     window = given.get("window", window_steps(lengths / step, max(durations) / step))
     batch_size = given.get("batch_size", int(np.clip(1024 // window, 4, 16)))
     windows = sum(1 if given.get("resize") else max(1, duration / step / window) for duration in durations)
-    motion = given.get("motion", bool(body))
+    motion = given.get("motion", False)
     channels = stretches[0][1].values.shape[1]
     wide = not motion and is_wide(channels, len(segments))
     epochs, updates_per_epoch = training_length(math.ceil(windows / batch_size), wide)
@@ -143,7 +125,6 @@ def detector_defaults(
         "motion": motion,
         **augmentation(motion, wide, clear),
         "dropout": channel_dropout(channels, wide, clear),
-        "exchange": body is not None and are_alike(body, stretches, segments, step),
         "batch_size": batch_size,
         **optimiser(given.get("optimizer", "muon" if (clear or motion) and given.get("size") != "paper" else "adamw")),
         "epochs": epochs,
@@ -152,39 +133,3 @@ def detector_defaults(
         "touching": touching_classes(segments, step),
     }
     return {name: given.get(name, value) for name, value in chosen.items()}
-
-# %% ../../nbs/recipe/defaults.ipynb #4e52490a
-def find_body(
-    features: Mapping[str, Features], columns: Sequence[str], segments: pd.DataFrame, given: Mapping[str, Any]
-) -> BodyScaler | None:
-    "A scaler with no statistics yet, if the features are tracked points."
-    if not given.get("motion", True):
-        return None
-    samples = [stretch.values for _, stretch in sample_stretches(features)]
-    if not (skeleton := named_skeleton(columns, samples) if is_pose(columns) else unnamed_skeleton(samples)):
-        return None
-    frame = _lengths_in_time(features)[1]
-    step = given.get("step", time_step(segments["end"] - segments["start"], brief_lengths(segments), frame))
-    animals, points, _ = np.shape(skeleton.points)
-    log.info(
-        f"Pose features are on, for {counted(animals, 'animal')} of {counted(points, 'tracked point')}. "
-        "The setting motion=False turns them off."
-    )
-    lag = frame * (1 if "stride" in given else max(1, int(step / 2 / frame)))
-    body = BodyScaler(samples[0].shape[1], skeleton=in_spanning_order(skeleton, samples), lag=lag)
-    if (in_picture := given.get("in_picture")) is None:
-        in_picture = needs_picture(
-            body, sample_stretches(features), segments, max(step, (segments["end"] - segments["start"]).median() / 9)
-        )
-    return replace(body, in_picture=in_picture)
-
-# %% ../../nbs/recipe/defaults.ipynb #529e8ece
-def fit_scaler(features: Mapping[str, Features], chosen: Mapping[str, Any], body: BodyScaler | None = None) -> Scaler:
-    "A scaler with the statistics of the training videos, which a `body` has prepared."
-    stretches = sample_stretches(features)
-    samples = [
-        stretch.values for _, stretch in (both_orders(body, stretches) if body and chosen["exchange"] else stretches)
-    ]
-    return with_statistics(
-        body or (motion_scaler(samples) if chosen["motion"] else Scaler(samples[0].shape[1])), samples
-    )

@@ -5,76 +5,94 @@
 # %% auto #0
 __all__ = ['detector_learner', 'train_detector']
 
-# %% ../../nbs/train/detector.ipynb #9e8fd533
-import math
-from collections import defaultdict
-from dataclasses import asdict
-from functools import partial
+# %% ../../nbs/train/detector.ipynb #df33fab9
+import shutil
+import tempfile
+import weakref
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
-import torch
 
-from ..core.devices import Device, on_device, once, process
-from ..core.errors import LIMITS, InputError, check_limit, counted, listing, log, reading
+from ..core.devices import Device, on_device, once
+from ..core.errors import LIMITS, InputError, counted, listing, log
+from ..core.files import read_config
 from ..core.run import Run
-from ..encoder import Encoder
-from ..features import Framing
-from ..frontends.frame_cache import encoded
-from ..frontends.skeleton import unnamed_skeleton
-from ..inference.detector import Detector, check_length, find_missing, join
-from ..inference.learned import LearnedExtractor
-from ..io.dataset import Dataset, Inputs
-from ..io.labels.table import COLUMNS, IGNORE, LabelOptions, actions_in
-from ..io.labels.unmarked import describe_stretch
-from ..io.labels.watched import cut_to, marked_spans
-from ..io.pieces import watched_part
-from ..io.pose_files import is_pose
+from ..core.settings import Overrides
+from ..frontends.base import Frontend, OwnCode
+from ..frontends.kinds import open_frontend
+from ..inference.detector import Detector
+from ..io.dataset import Dataset
+from ..io.inputs import Inputs, Layout, Reading
+from ..io.labels.table import LabelOptions, actions_in
 from ..io.presets import choose
-from ..io.splits import FIRST_RUN
-from ..losses import DetectionLoss
+from ..io.splits import Lineage, Splitting
+from ..io.study import Study, Workspace, read_study
 from ..mcmnet import MCMNet
-from ..metrics.segments import segment_ap
-from ..norm_location import anchor_grid
-from ..recipe.ethogram import find_ethogram
-from ..recipe.familiarity import Familiarity, random_basis, sample_windows
 from ..recipe.presets import DETECTION_SETTINGS
-from ..recipe.probe import sample_stretches
-from ..recipe.thresholds import choose_threshold
-from .detector_batches import window_batches
-from .detector_settings import DetectorSettings, Pixels, prepare, resolve_settings
-from .earlier import Earlier, check_inputs, detector_keeps, effort, new_actions
-from .folds import add_folds, can_start_folds, scan_pieces
-from .loop import ValueMetric
-from .saving import RunLearner, fit_run
-from .video_dataset import video_dataset
-from ..windows import Augmentation, WindowBatches
+from .choose import choose_frontend
+from .detector_settings import DetectorSettings
+from .earlier import Earlier
+from .folds import can_start_folds, cross_validate, divide
+from .learner import DetectorLearner, Plan, build_learner
+from .fit import fit
 
-# %% ../../nbs/train/detector.ipynb #85cc4566
-def _build(
-    model: type[MCMNet], arguments: dict[str, Any], settings: DetectorSettings, framing: Framing, dataset: Dataset
-) -> Detector:
-    if not settings.decoding.has_classes:
-        raise InputError("With use_anchor_classes and use_step_classes both off, nothing would learn the classes.")
-    if len(settings.recipe.class_weights) != len(dataset.classes):
-        raise InputError(f"The setting class_weights needs one for each of {listing(dataset.classes)}.")
-    for name, seconds in dataset.inputs.durations().items():
-        check_length(name, seconds, framing)
-    torch.manual_seed(settings.schedule.seed)
-    with reading("The settings", f"a {model.__name__}"):
-        network = model(**arguments)
-        network.lower_class_odds(torch.tensor(settings.recipe.class_weights))
-        extractor = None
-        if "reader" in dataset.origin:
-            extractor = LearnedExtractor(Encoder(**settings.encoder.model_dump()), dataset.inputs.whole.reader)
-    anchors = anchor_grid(framing.window, network.longest_anchor, network.anchor_density)
-    check_limit("With this window, longest_anchor and anchor_density, the model", "anchors in a window", len(anchors))
-    durations = dataset.inputs.subset(dataset.videos("train")).durations()
-    ethogram = find_ethogram(dataset.labelled("train"), durations, settings.windows.step)
-    return Detector(network, dataset.classes, framing, settings.decoding, ethogram=ethogram, extractor=extractor)
+# %% ../../nbs/train/detector.ipynb #c856ff18
+def _plan(own: OwnCode, preset: str | None, settings: dict[str, Any], from_run: str | Path | None) -> Plan:
+    values = (choose("preset", preset, DETECTION_SETTINGS) if preset else {}) | {"seed": 0} | settings
+    if own.encoder:
+        values["encoder"] = "learn"
+    if from_run and (isinstance(own.extractor, str | Path) or values.get("crop")):
+        raise InputError("--from reads videos as the earlier run did, so it cannot go with --backbone or --crop.")
+    model = own.model or MCMNet
+    return Plan(
+        model, Overrides(DetectorSettings.of(model), values), Earlier(from_run, "detector") if from_run else None
+    )
 
-# %% ../../nbs/train/detector.ipynb #e327b395
+
+def _own_code(model: type[MCMNet], backbone: Any, settings: dict[str, Any]) -> OwnCode:
+    "The user's own parts. Those that are among the `settings` are taken out."
+    encoder = settings.pop("encoder") if isinstance(settings.get("encoder"), type) else None
+    frontend = settings.pop("frontend", None)
+    return OwnCode(model, backbone, encoder, frontend() if isinstance(frontend, type) else frontend)
+
+# %% ../../nbs/train/detector.ipynb #b1ca63ce
+def _splitting(plan: Plan, backbone: Any, run: Run | None, validation: float, folds: bool) -> Splitting:
+    extractor = plan.earlier.folder / "extractor" if plan.earlier else backbone
+    return Splitting(
+        validation or 0.1 * plan.overrides.get("search_exponent", False),
+        folds,
+        lineage=plan.earlier.lineage if plan.earlier else Lineage(),
+        recorded=once(lambda: run.videos()["split"].to_dict()) if run else {},
+        extractor_saw=Run(extractor).seen() if isinstance(extractor, str | Path) else getattr(extractor, "seen", {}),
+    )
+
+
+def _kept_frontend(plan: Plan, run: Run | None, own: OwnCode) -> Frontend | None:
+    if plan.earlier:
+        return open_frontend(plan.earlier.config["frontend"], plan.earlier.folder, own)
+    if run and (run.folder / "history.csv").exists():
+        return open_frontend(read_config(run.folder, "detector")["frontend"], run.folder, own)
+    return None
+
+# %% ../../nbs/train/detector.ipynb #dc8bd91e
+def _open(study: Study, plan: Plan, own: OwnCode, like: Frontend | None, run: Run | None) -> Dataset:
+    folder = run.folder if run else Path(once(lambda: tempfile.mkdtemp(prefix="tcm-")))
+    workspace = Workspace(folder, folder / Run.CACHE)
+    try:
+        dataset = study.open(choose_frontend(study, plan, own, like, workspace), workspace)
+    except BaseException:
+        if not run:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    if not run:
+        weakref.finalize(dataset.inputs, shutil.rmtree, folder, ignore_errors=True)
+    if untrained := sorted(set(actions_in(dataset.table)["label"]) - set(dataset.classes)):
+        log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
+    return dataset
+
+
 def _describe(dataset: Dataset, settings: Any) -> str:
     rates = listing(sorted({f"{clock.rate:.4g}" for clock in dataset.inputs.clocks.values()}), 3)
     windows, channels = settings.windows, settings.model.in_channels
@@ -87,161 +105,11 @@ def _describe(dataset: Dataset, settings: Any) -> str:
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/train/detector.ipynb #d6abaff9
-def _without_missing(dataset: Dataset, given: dict[str, Any]) -> Dataset:
-    inputs, columns, skeleton = dataset.inputs, dataset.origin.get("columns", []), None
-    are_pictures = "reader" in dataset.origin
-    if not are_pictures and not is_pose(columns) and given.get("motion", True):
-        training = {video: inputs[video] for video in dataset.videos("train")[:200]}
-        skeleton = unnamed_skeleton([stretch.values for _, stretch in sample_stretches(training)])
-    rows, splits = [], dict(zip(dataset.table["video"], dataset.table["split"]))
-    for video in splits.keys() & set(inputs):
-        features = inputs[video] if are_pictures else find_missing(inputs[video], columns, skeleton)
-        rows += [(video, IGNORE, start, end, splits[video]) for start, end in features.missing]
-    marks = pd.DataFrame(sorted(rows), columns=COLUMNS)
-    if len(lost := cut_to(marked_spans(dataset.table), marks)):
-        places = listing(map(describe_stretch, lost["video"], lost["start"], lost["end"]), 3)
-        seconds = (lost["end"] - lost["start"]).sum()
-        log.warning(f"Not trained on, because the picture or an animal is missing: {seconds:,.0f} s, in {places}.")
-        return dataset.with_rows(marks)
-    return dataset
-
-# %% ../../nbs/train/detector.ipynb #983657b1
-def _detect(detector: Detector, dataset: Dataset, videos: list[str], floor: float = 0) -> pd.DataFrame:
-    return join({video: found for video, (found, _) in scan_pieces(detector, dataset, videos, floor=floor).items()})
-
-
-def _val_map(detector: Detector, dataset: Dataset) -> float:
-    return float(segment_ap(dataset.labelled("val"), _detect(detector, dataset, dataset.videos("val"))).mean(axis=None))
-
-
-def _calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
-    split = "val" if len(dataset.labelled("val")) else "train"
-    if detector.decoding.search_exponent and split == "val":
-        scores = {}
-        for exponent in (0.5, 0.25, 0.75, 0.0, 1.0):
-            detector.decoding = detector.decoding.model_copy(update={"exponent": exponent})
-            scores[detector.decoding] = _val_map(detector, dataset)
-        detector.decoding = max(scores, key=scores.__getitem__)
-    videos, truth = dataset.videos(split), dataset.labelled(split)
-    n_steps = sum(map(dataset.inputs.durations().get, videos)) / (detector.framing.step or math.inf)
-    videos = videos[:: 1 + max(len(videos) // 100, int(n_steps / 20_000))]  # a sample is enough
-    threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos, floor=0.02))
-    log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
-    return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
-
-# %% ../../nbs/train/detector.ipynb #641e8ffc
-def _save_familiarity(detector: Detector, dataset: Dataset, run: Run) -> None:
-    names_of = defaultdict[str, list[str]](list)
-    for name in dataset.videos("train"):
-        names_of[dataset.inputs.pieces[name].video].append(name)
-    videos = sorted(names_of)[:: math.ceil(len(names_of) / 400)]
-    most = min(16, max(1, 100_000 // (detector.framing.window * len(videos))))
-    basis = random_basis(len(detector.framing.scaler.mean))
-    encode = partial(encoded, encoder=detector.extractor.encoder) if detector.extractor else None
-    samples = [
-        sample_windows([dataset.inputs[name] for name in names_of[video]], detector.framing, basis, most, encode)
-        for video in videos
-    ]
-    is_video = detector.extractor or dataset.origin.get("extractor")
-    if familiarity := Familiarity.fit(samples, basis, judge_pace=not is_video):
-        familiarity.save(run.folder / Run.FAMILIARITY)
-
-# %% ../../nbs/train/detector.ipynb #1355e206
-def _batches(
-    dataset: Dataset, settings: DetectorSettings, detector: Detector, weights: dict[str, int]
-) -> tuple[WindowBatches, WindowBatches | None]:
-    "For training, and for validation if there are videos for it."
-    framing, size = detector.framing, math.ceil(settings.schedule.batch_size / process()[1])
-    pixels, length = settings.pixels if detector.extractor else None, settings.windows.updates_per_epoch
-    train = window_batches(dataset, "train", framing, settings.augmentation, size, length, pixels, weights)
-    if detector.extractor:
-        detector.extractor.encoder.standardise(torch.cat([train[index][0][:, ::8] for index in range(8)]))
-    if not dataset.videos("val"):
-        return train, None
-    return train, window_batches(dataset, "val", framing, Augmentation(stretch=0), size, 8, pixels and Pixels(jitter=0))
-
-# %% ../../nbs/train/detector.ipynb #6f18c7bf
-class _Training(NamedTuple):
-    learn: RunLearner
-    detector: Detector  # Of the learner's own model
-
-
-def _training(
-    model: type[MCMNet],
-    whole: Dataset,
-    given: dict[str, Any],
-    saved: dict[str, Any],
-    cbs: Any,
-    earlier: Earlier | None = None,
-) -> _Training:
-    kept = saved or (detector_keeps(earlier, given) if earlier else {})
-    dataset, scaler = prepare(whole, given, kept)
-    part = effort(earlier.actions, whole.labelled("train")) if earlier else 1
-    settings, framing = resolve_settings(DetectorSettings.of(model), dataset, scaler, given, kept, part)
-    # A subclass may give its parent defaults of its own, so it is passed only what was set.
-    arguments = settings.model.model_dump(exclude_unset=model is not MCMNet)
-    detector = _build(model, arguments, settings, framing, dataset)
-    added = new_actions(earlier.actions, whole.labelled("train")) if earlier else dict[str, int]()
-    train, valid = _batches(dataset, settings, detector, {video: 3 for video, count in added.items() if count})
-    if earlier:
-        earlier.load_into(detector.trained, detector.classes, heads=("anchor_head.last", "step_head.2"))
-    unused = [
-        name for name in ("anchor_classes", "step_classes", "shifts") if not getattr(settings.decoding, f"use_{name}")
-    ]
-    loss = DetectionLoss(tuple(unused), settings.recipe.class_weights)
-    metrics = [ValueMetric(partial(_val_map, detector, dataset), "val_map")] * bool(len(dataset.labelled("val")))
-    learn = RunLearner(detector.trained, train, valid, loss, settings.schedule, metrics, cbs)
-    config = {"kind": "detector", "model": arguments, "model_class": model.__name__, "threshold": detector.threshold}
-    config |= {"window": framing.window, "step": framing.step, "scaler": asdict(framing.scaler)}
-    config |= {"classes": detector.classes, "ethogram": asdict(detector.ethogram)}
-
-    def calibrate() -> dict[str, Any]:
-        detector.trained.load_state_dict(learn.model.state_dict())  # a user may have put a twin in some part's place
-        return _calibrate(detector, dataset)
-
-    learn.describe(whole, settings, given, config, calibrate, partial(_save_familiarity, detector, dataset))
-    return _Training(learn, detector)
-
-# %% ../../nbs/train/detector.ipynb #8119f887
-def _for_a_part(given: dict[str, Any], classes: list[str], part: Dataset) -> dict[str, Any]:
-    "The user's settings for a `part` of a dataset, which may lack some of its `classes`."
-    kept = [classes.index(name) for name in watched_part(part).classes]
-    given = dict(given)
-    if "class_weights" in given:
-        given["class_weights"] = tuple(given["class_weights"][place] for place in kept)
-    if given.get("touching"):
-        given["touching"] = tuple(kept.index(place) for place in given["touching"] if place in kept)
-    return given
-
-
-def _judge(model: type[MCMNet], given: dict[str, Any], dataset: Dataset) -> float:
-    shorter = {
-        "epochs": min(6, given.get("epochs", 6)),
-        "updates_per_epoch": min(50, given.get("updates_per_epoch", 50)),
-    }
-    # A trial is of a few videos, whose classes may not be those that these two settings count.
-    given = {name: value for name, value in given.items() if name not in ("class_weights", "touching")}
-    return _training(model, _without_missing(dataset, given), given | shorter, {}, None).learn.trial()
-
-
-def _train_fold(
-    model: type[MCMNet], given: dict[str, Any], classes: list[str], earlier: Earlier | None, dataset: Dataset, run: Run
-) -> Detector:
-    given = _for_a_part(given, classes, dataset)
-    saved = once(lambda: run.saved("detector", dataset.checksum, given))
-    learn, detector = _training(model, dataset, given, saved, None, earlier)
-    learn.calibrate = dict  # the folds choose a threshold together
-    learn.save_more = lambda run: None
-    fit_run(learn, run)
-    run.load_weights(detector.trained)
-    return detector
-
-# %% ../../nbs/train/detector.ipynb #8bb0b8d1
+# %% ../../nbs/train/detector.ipynb #55793609
 @on_device
 def detector_learner(
-    inputs: Inputs | Dataset,  # A folder of videos or features, or arrays by name
-    labels: str | Path | pd.DataFrame | None = None,
+    inputs: Inputs,  # A folder of videos or features, or arrays by name
+    labels: str | Path | pd.DataFrame,
     rate: float | None = None,  # Steps a second: of features that carry no clock, or at which to extract videos
     preset: str | None = None,
     backbone: Any = None,  # For videos: see `Extractor.create`
@@ -256,47 +124,44 @@ def detector_learner(
     group: str | None = None,  # The labels' column that keeps videos in one fold
     *,
     device: Device = None,
-    **settings: Any,  # Such as `crop`, `encoder` and `epochs`
-) -> RunLearner:
+    **settings: Any,  # Such as `crop` and `epochs`. `encoder` and `frontend` may be classes of your own
+) -> DetectorLearner:
     "A fastai `Learner` for MCMNet, with `save_run`."
-    given: dict[str, Any] = choose("preset", preset, DETECTION_SETTINGS) if preset else {}
-    given = given | (kind := DetectorSettings.of(model)).check({"seed": 0} | settings)
-    earlier = Earlier(from_run, "detector") if from_run else None
     if (folds is not None or group) and not (run and 2 <= (folds or 0) <= LIMITS["folds"]):
         raise InputError(
             f"--folds must be from 2 to {LIMITS['folds']}, and --group needs it. In Python, use train_detector."
         )
-    if isinstance(inputs, Dataset):
-        inputs = inputs.following(earlier.lineage if earlier else FIRST_RUN, bool(folds))
-    else:
-        validation = validation or 0.1 * given.get("search_exponent", False)
-        asked = {name: value for name, value in given.items() if kind.owners()[name][0] != "model"}
-        asked["encoder"] = given.get("encoder") or ("learn" if kind.for_encoder(given) else None)
-        options = (options or LabelOptions()).grouped_by(group)
-        reading_as = (rate, preset, backbone, options, time_axis, validation, run, partial(_judge, model, given))
-        inputs = video_dataset(inputs, labels, *reading_as, earlier, bool(folds), **asked)
-    inputs = _without_missing(inputs, given)
-    start = None if earlier and folds and not can_start_folds(earlier, inputs) else earlier
-    if start:
-        check_inputs(start, inputs.origin, getattr(inputs.inputs, "channels", None))
-        start.announce(inputs.classes)
-    if untrained := sorted(set(actions_in(inputs.table)["label"]) - set(inputs.classes)):
-        log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
-    study = {name: value for name, value in {"folds": folds, "group": group, "from": bool(earlier)}.items() if value}
-    saved = once(lambda: run.saved("detector", inputs.checksum, given | study)) if run else {}
-    learn = _training(model, inputs, given, saved, cbs, start).learn
-    learn.config |= earlier.origin() if earlier else {}
-    learn.config["settings"] |= study
-    if folds and run:
-        add_folds(learn, folds, bool(group), partial(_train_fold, model, given, inputs.classes, start), start, run)
-    log.info(_describe(inputs, learn.settings))
+    own = _own_code(model, backbone, settings)
+    plan = _plan(own, preset, settings, from_run)
+    like = _kept_frontend(plan, run, own)
+
+    layout = (
+        Layout(like.layout.clock, like.layout.columns, preset=preset) if like and from_run else Layout(preset=preset)
+    )
+    options, splitting = (
+        (options or LabelOptions()).grouped_by(group),
+        _splitting(plan, backbone, run, validation, bool(folds)),
+    )
+    study = read_study(inputs, labels, options, Reading(rate, time_axis), layout, splitting, own.frontend)
+    dataset = _open(study, plan, own, like, run)
+
+    if plan.earlier and folds and not can_start_folds(plan.earlier, dataset):
+        plan = replace(plan, earlier=None)
+    if plan.earlier:
+        plan.earlier.check_channels(getattr(dataset.inputs, "channels", None))
+        plan.earlier.announce(dataset.classes)
+    asked = {name: value for name, value in {"folds": folds, "group": group, "from": bool(from_run)}.items() if value}
+    saved = once(lambda: run.saved("detector", dataset.checksum, {**plan.overrides, **asked})) if run else {}
+    learn = build_learner(dataset, plan, saved, cbs)
+    learn.config.settings |= asked
+    log.info(_describe(dataset, learn.settings))
     return learn
 
-# %% ../../nbs/train/detector.ipynb #5e7f0c41
+# %% ../../nbs/train/detector.ipynb #b3e7ff7f
 @on_device
 def train_detector(
-    inputs: Inputs | Dataset,
-    labels: str | Path | pd.DataFrame | None,
+    inputs: Inputs,
+    labels: str | Path | pd.DataFrame,
     out: str | Path,
     rate: float | None = None,
     preset: str | None = None,
@@ -313,5 +178,11 @@ def train_detector(
     "Train into the run folder `out`. The other arguments are those of `detector_learner`."
     with Run(out).claim(resume) as run:
         settings.update(validation=settings.get("validation", 0), seed=seed, run=run)
-        fit_run(detector_learner(inputs, labels, rate, preset, backbone, options, time_axis, model, **settings), run)
-    return Detector.load(out, None if isinstance(backbone, str | Path) else backbone, model)
+        learn = detector_learner(inputs, labels, rate, preset, backbone, options, time_axis, model, **settings)
+        dataset, plan, folds = learn.dataset, learn.plan, settings.get("folds")
+        division = divide(dataset, folds, bool(settings.get("group")), plan.earlier) if folds else None
+        if not once(run.is_finished):
+            fit(learn, run)
+            learn.finish(run, None if division is None else cross_validate(dataset, plan, division, run))
+    own = _own_code(model, None if isinstance(backbone, str | Path) else backbone, settings)
+    return Detector.load(out, **own._asdict())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuning', 'freeze', 'RecognizerSettings', 'trial_split', 'recognizer_learner', 'train_recognizer']
 
-# %% ../../nbs/train/recognizer.ipynb #f5854015
+# %% ../../nbs/train/recognizer.ipynb #622df790
 import copy
 import math
 from collections import Counter
@@ -23,11 +23,11 @@ from ..core.devices import Device, best_device, on_device, once, process
 from ..core.errors import InputError, log
 from ..core.files import Paths
 from ..core.run import Run
-from ..core.settings import Part, Settings, between, model_part, setting
+from ..core.settings import Overrides, Part, Settings, between, model_part, setting
 from ..dmt import DMT
 from ..dmtnet import DMTNet, normalise
 from ..frontends.clip_defaults import TRIAL_UPDATES, clip_region, is_clear, model_defaults, recognizer_defaults, skill
-from ..frontends.networks import create_network, rebuild
+from ..frontends.networks import create_network
 from ..frontends.scene import input_statistics
 from ..inference.recognizer import Recognizer
 from ..inference.views import View, fixed_views, parse_views
@@ -35,7 +35,7 @@ from ..io.clip_dataset import clip_dataset
 from ..io.dataset import Dataset
 from ..io.labels.table import LabelOptions
 from ..io.presets import choose
-from ..io.splits import FIRST_RUN
+from ..io.splits import Lineage, Splitting
 from ..io.tones import Tones
 from ..io.video import choose_tones
 from ..metrics.clips import accuracies
@@ -45,7 +45,7 @@ from .clip_batches import CentreBatches, ClipBatches, fit_head, keep_in_memory
 from .earlier import Earlier, effort
 from .loop import GradientAccumulation, Schedule
 from .processes import Gathered
-from .saving import RunLearner, fit_run
+from .fit import RunLearner, fit
 
 # %% ../../nbs/train/recognizer.ipynb #6b9925e2
 class Tuning(Part):
@@ -247,12 +247,11 @@ def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSetting
     log.info("The probe is kept as it is. Pass --epochs to tune it.")
     return _untuned(settings), model
 
-# %% ../../nbs/train/recognizer.ipynb #8036b59b
+# %% ../../nbs/train/recognizer.ipynb #5d907bbb
 def _settings_of(config: dict[str, Any]) -> dict[str, Any]:
-    built = rebuild(config["model"])
-    chosen: dict[str, Any] = {"whole": False, "region": None} | RecognizerSettings.flatten(config)
+    chosen = RecognizerSettings.flatten(config)
     chosen["epochs"] = max(1, chosen.get("epochs", 1))  # a probe that was kept has none
-    return chosen | {"mean": built.mean, "std": built.std, "pretrained": False}  # the run has the weights
+    return chosen | {"pretrained": False}  # the run has the weights
 
 
 def _start_from(earlier: Earlier, dataset: Dataset, given: dict[str, Any]) -> tuple[RecognizerSettings, Any]:
@@ -262,7 +261,7 @@ def _start_from(earlier: Earlier, dataset: Dataset, given: dict[str, Any]) -> tu
         given, {name: value for name, value in (config["model"] | config["view"]).items() if name != "dropout"}
     )
     earlier.announce(dataset.classes)
-    epochs = config["schedule"]["epochs"] if "schedule" in config else len(pd.read_csv(earlier.folder / "history.csv"))
+    epochs = len(pd.read_csv(earlier.folder / "history.csv"))
     usual = recognizer_defaults(len(clips), config["model"] | config["view"] | {"pretrained": True}, gentle=True)
     shorter = {
         "epochs": max(2, round((epochs or usual["epochs"]) * effort(earlier.actions, dataset.labelled("train"))))
@@ -276,7 +275,7 @@ def _start_from(earlier: Earlier, dataset: Dataset, given: dict[str, Any]) -> tu
     _fit_head(model, dataset, settings.view)
     return _untuned(settings), model
 
-# %% ../../nbs/train/recognizer.ipynb #2b74b319
+# %% ../../nbs/train/recognizer.ipynb #37d62a8f
 def _tones(dataset: Dataset, kept: dict[str, Any]) -> Tones:
     "Those of the config that is `kept`, if there is one, or else those that suit the training clips."
     if kept:
@@ -309,15 +308,13 @@ def _run_learner(
     )
     arguments.update(n_frames=view.n_frames, mean=model.mean, std=model.std)
     seconds = np.median([clip.duration * min(1, (view.span or clip.total) / clip.total) for clip in clips])
-    config = {"kind": "recognizer", "model": arguments, "views": settings.tuning.views, "clip_seconds": float(seconds)}
-    config["tones"] = tones
-    config |= earlier.origin() if earlier else {}
-    return _learner(dataset, settings, model, cbs).describe(dataset, settings, given, config)
+    facts = {"model": arguments, "views": settings.tuning.views, "clip_seconds": float(seconds), "tones": tones}
+    return _learner(dataset, settings, model, cbs).describe(dataset, settings, given, kind="recognizer", **facts)
 
-# %% ../../nbs/train/recognizer.ipynb #8b9e686b
+# %% ../../nbs/train/recognizer.ipynb #05442b45
 @on_device
 def recognizer_learner(
-    clips: Paths | pd.DataFrame | Dataset,  # Class folders, list files, or a table of `video` and `label`
+    clips: Paths | pd.DataFrame,  # Class folders, list files, or a table of `video` and `label`
     preset: str | None = None,
     videos: str | Path | None = None,  # Where a list's clips are
     options: LabelOptions | None = None,  # A list's encoding, columns and rater
@@ -331,24 +328,22 @@ def recognizer_learner(
     **settings: Any,
 ) -> RunLearner:
     "A fastai `Learner` for DMTNet, with `save_run`."
-    given: dict[str, Any] = choose("preset", preset, RECOGNITION_SETTINGS) if preset else {}
-    given = given | RecognizerSettings.check({"seed": 0} | settings)
+    values: dict[str, Any] = choose("preset", preset, RECOGNITION_SETTINGS) if preset else {}
+    given = dict(Overrides(RecognizerSettings, values | {"seed": 0} | settings))
     parse_views(given.get("views", "1x1"))
     earlier = Earlier(from_run, "recognizer") if from_run else None
     if earlier and given.get("crop"):
         raise InputError("--from sees the clips as the earlier run did, so it cannot go with --crop.")
-    lineage = earlier.lineage if earlier else FIRST_RUN
-    if isinstance(clips, Dataset):
-        dataset = clips.following(lineage)
-    else:
-        dataset = clip_dataset(clips, videos, options, validation, run, segments, lineage)
+    recorded = once(lambda: run.videos()["split"].to_dict()) if run else {}
+    splitting = Splitting(validation, lineage=earlier.lineage if earlier else Lineage(), recorded=recorded)
+    dataset = clip_dataset(clips, videos, options, segments, splitting)
     saved = once(lambda: run.saved("recognizer", dataset.checksum, given)) if run else {}
     return _run_learner(dataset, given, saved, cbs, earlier)
 
 
 @on_device
 def train_recognizer(
-    clips: Paths | pd.DataFrame | Dataset,
+    clips: Paths | pd.DataFrame,
     out: str | Path,
     preset: str | None = None,
     resume: bool = False,
@@ -363,5 +358,8 @@ def train_recognizer(
     with Run(out).claim(resume) as run:
         settings.setdefault("options", LabelOptions(encoding=encoding))
         settings.update(validation=settings.get("validation", 0), seed=seed, run=run)
-        fit_run(recognizer_learner(clips, preset, videos, **settings), run)
+        learn = recognizer_learner(clips, preset, videos, **settings)
+        if not once(run.is_finished):
+            fit(learn, run)
+            learn.finish(run)
     return Recognizer.load(out)

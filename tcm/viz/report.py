@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #5f76fcb6
+# %% ../../nbs/viz/report.ipynb #a398b704
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,30 +14,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.config import RunConfig
 from ..core.devices import Device, on_device
-from ..core.errors import InputError, counted, listing, log, progress
-from ..core.files import Paths, by_stem, find_files, is_stored
+from ..core.errors import InputError, counted, listing, log
+from ..core.files import Paths, by_stem, find_files
 from ..core.outputs import claim, write_output
 from ..features import Features
-from ..inference.detector import Detector, Finding
-from ..inference.held_out import already_seen, held_out_results, settle_watched
+from ..inference.detector import Detector
+from ..inference.held_out import Scan, already_seen
 from ..inference.results import OUT_OF_FOLD, HeldOut, out_of_fold
-from ..io.dataset import Inputs, find_inputs, is_video, read_against
+from ..io.dataset import read_truth
 from ..io.feature_files import Source
-from ..io.labels.read import load_truth, name_of
+from ..io.inputs import Inputs, find_inputs, video_files
+from ..io.labels.read import name_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.watched import complement, cut_to
-from ..io.missing import visible
 from ..io.names import match_names, spelled_as
-from ..io.presets import detection_preset
 from ..io.video import VIDEO_SUFFIXES
-from ..metrics.protocols import choose_split, fair_videos, truth_of
-from .gradcam import has_activation, plot_detection_cam
+from ..metrics.protocols import choose_split, truth_of
+from .gradcam import NoActivation, filmed, plot_detection_cam
 from .page import render, scored
 from .player import timeline
 from .timeline import plot_region
 
-# %% ../../nbs/viz/report.ipynb #79e24f1b
+# %% ../../nbs/viz/report.ipynb #e30cfba0
 def _choose(
     run: Path,
     sources: dict[str, Source],
@@ -46,13 +47,8 @@ def _choose(
     rate: float | None,
 ) -> tuple[Labels, str, list[str]]:
     "The labels, under the inputs' names; the split; and its inputs, of which there may be none."
-    own, preset = load_truth(run)
-    if labels is None:
-        given = own
-    elif not isinstance(labels, pd.DataFrame) and is_stored(Path(labels)):
-        given = load_truth(labels)[0]
-    else:
-        given = read_against(labels, sources, detection_preset(preset).label_options(options), rate).settle()
+    own, preset = read_truth(run)
+    given = own if labels is None else read_truth(labels, options, preset, sources, rate)[0]
     if not (names := match_names(given.videos(), sources)) and labels is not None:
         raise InputError(f"{name_of(labels)} names {listing(given.videos())}, but the inputs are {listing(sources)}.")
     chosen, kept, table = split or "held-out", [], given.table[given.table["video"].isin(list(names))]
@@ -75,64 +71,48 @@ def _choose(
         renamed.doubts = [(names[video], start, end) for video, start, end in given.doubts if video in names]
     return renamed, chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #18186e51
+# %% ../../nbs/viz/report.ipynb #b10bfc85
 @dataclass
-class _Scans:
-    "What the run finds in each input that can be read."
+class _Scans(Scan):
+    "A scan that goes on past an input that cannot be read."
 
-    detector: Detector
-    sources: dict[str, Source]
-    rate: float | None
-    findings: dict[str, Finding] = field(default_factory=dict)
-    bouts: dict[str, pd.DataFrame] = field(default_factory=dict)
+    most: int = 30  # Videos to draw
     features: dict[str, Features] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
-    def scan(self, name: str, drawn: bool) -> bool:
+    def add(self, name: str) -> Features | None:
         try:
-            features = self.detector.features(self.sources[name], self.rate)
+            features = super().add(name)
         except InputError as error:
             self.failures.append(str(error))
-            return False
-        self.findings[name] = self.detector.find(features, 0)
-        self.bouts[name] = self.detector.bouts(self.findings[name].found, visible(features))
-        if drawn and is_video(self.sources[name]) and has_activation(self.detector.extractor):
+            return None
+        if features and len(self.features) < self.most and video_files({name: self.sources[name]}):
             self.features[name] = features
-        return True
+        return features
 
     def pictures(self) -> dict[str, Any]:
-        "Grad-CAM of each class's surest bout."
+        "Grad-CAM of each class's surest bout, and the region that the run looks at."
         if not self.features:
             return {}
-        surest = (
-            pd.concat([self.bouts[name].assign(video=name) for name in self.features])
-            .sort_values("score")
-            .drop_duplicates("label", keep="last")
-        )
-        rows, paths = list(surest[::-1][:6].itertuples()), {name: self.sources[name].path for name in self.features}
-        return {
-            "cams": [plot_detection_cam(self.detector, paths[row.video], row, self.features[row.video]) for row in rows]
-        }
+        paths, pictures = video_files(self.sources), dict[str, Any]()
+        bouts = pd.concat([self.bouts[name].assign(video=name) for name in self.features])
+        surest = bouts.sort_values("score").drop_duplicates("label", keep="last")[::-1][:6].itertuples()
+        with suppress(NoActivation):
+            pictures["cams"] = [
+                plot_detection_cam(self.detector, paths[row.video], row, self.features[row.video]) for row in surest
+            ]
+        if region := filmed(self.detector).view.region:
+            pictures |= {"region": region, "scene": plot_region(paths[next(iter(self.features))], region)}
+        return pictures
 
-# %% ../../nbs/viz/report.ipynb #502a0776
-def _held_out(scans: _Scans, labels: Labels, names: list[str], most: int, answer: str | None) -> HeldOut | None:
-    names, caveats = fair_videos(labels.table, names)
-    settle_watched(scans.detector, labels, {name: scans.sources[name] for name in names}, answer, rate=scans.rate)
-    videos = [name for number, name in enumerate(progress(names, "Detecting")) if scans.scan(name, number < most)]
-    if not videos:
-        return None
-    results = held_out_results(labels, scans.findings, scans.bouts, caveats)
-    results.watched.update(dict.fromkeys(set(videos) - set(labels.videos()), np.zeros((0, 2))))
-    return results
-
-
+# %% ../../nbs/viz/report.ipynb #8b1d777c
 def _fold_timelines(scans: _Scans, folds: HeldOut, most: int) -> dict[str, tuple[Any, ...]]:
     "Where a video was not labelled, the run's own model speaks."
     names, partial, drawn = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), {}
     for video in folds.videos[: max(0, most)]:
         bouts, spans = folds.bouts[folds.bouts["video"] == video], folds.watched[video]
         duration = spans.max()
-        if video in partial and video in names and scans.scan(names[video], drawn=True):
+        if video in partial and video in names and scans.add(names[video]):
             duration, own = scans.findings[names[video]].record.seconds, scans.bouts[names[video]].assign(video=video)
             bouts = pd.concat([bouts, cut_to({video: complement(spans, duration)}, own)], ignore_index=True)
         drawn[video] = (truth_of(folds.labels, [video]), bouts, spans, duration)
@@ -175,7 +155,7 @@ def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: st
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #cd333514
+# %% ../../nbs/viz/report.ipynb #87638966
 @on_device
 def report(
     run: str | Path,
@@ -187,32 +167,33 @@ def report(
     options: LabelOptions | None = None,
     most_videos: int = 30,  # To draw timelines for. All are scored
     overwrite: bool = False,
-    model: Any = None,  # The run's class, if it is your own
+    model: Any = None,
     videos: Paths | None = None,  # To play, if the inputs are features or poses
     *,
-    extractor: Any = None,  # The run's backbone, if it is your own
     device: Device = None,
+    **own: Any,  # With `model`, any code of yours that `Detector.load` needs
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     claim([Path(out)], overwrite, suffixes=[".html", ".htm"])
-    scans = _Scans(detector := Detector.load(run, extractor, model), sources := find_inputs(inputs), rate)
-    files = by_stem(find_files(videos, VIDEO_SUFFIXES)) if videos else {}
-    files |= (filmed := {name: source.path for name, source in sources.items() if is_video(source)})
-    folds = out_of_fold(run) if split == OUT_OF_FOLD or (not split and "folds" in detector.config) else None
+    detector, config = Detector.load(run, model=model, **own), RunConfig.read(run, "detector")
+    sources = find_inputs(inputs, suffixes=detector.frontend.suffixes)
+    scans = _Scans(detector, sources, rate, most=most_videos)
+    files = by_stem(find_files(videos or [], VIDEO_SUFFIXES)) | video_files(sources)
+    folds = out_of_fold(run) if split == OUT_OF_FOLD or (not split and config.folds) else None
     truth, split, names = _choose(Path(run), sources, labels, split, options, rate)
     if not names and not folds:
         raise InputError(
             f"The inputs have no {split.replace('unlabelled', 'new')} video that the run did not train on. See --split."
         )
-    if not (held := _held_out(scans, truth, names, most_videos, options.watched if options else None)) and not folds:
+    if held := scans.held_out(truth, names, config.preset, options.watched if options else None):
+        held.watched.update(dict.fromkeys(set(held.videos) - set(truth.videos()), np.zeros((0, 2))))
+    elif not folds:
         return scans.failures
     parts = _parts(scans, held, folds, split, most_videos)
     played = {name: files[match] for name, match in match_names(parts["timelines"], files).items()}
     parts["timelines"] = {
         name: timeline(*own, video=played.get(name), page=Path(out)) for name, own in parts["timelines"].items()
     }
-    if (read := [name for name in scans.findings if name in filmed]) and (region := detector.extractor.region):
-        parts |= {"region": region, "scene": plot_region(filmed[read[0]], region)}
     write_output(out, render(run=Path(run).resolve().name, threshold=detector.threshold, **parts), overwrite)
     log.info(f"Wrote {out}.")
     return scans.failures
