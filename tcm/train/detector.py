@@ -34,9 +34,9 @@ from ..recipe.presets import DETECTION_SETTINGS
 from .choose import choose_frontend
 from .detector_settings import DetectorSettings
 from .earlier import Earlier
+from .fit import fit
 from .folds import can_start_folds, cross_validate, divide
 from .learner import DetectorLearner, Plan, build_learner
-from .fit import fit
 
 # %% ../../nbs/train/detector.ipynb #c856ff18
 def _plan(own: OwnCode, preset: str | None, settings: dict[str, Any], from_run: str | Path | None) -> Plan:

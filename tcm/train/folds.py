@@ -29,8 +29,8 @@ from ..metrics.protocols import fair_videos
 from ..recipe.thresholds import choose_threshold
 from .calibration import scan_pieces
 from .earlier import Earlier
-from .learner import Plan, build_learner
 from .fit import fit
+from .learner import Plan, build_learner
 
 # %% ../../nbs/train/folds.ipynb #b24deafc
 def can_start_folds(earlier: Earlier, dataset: Dataset) -> bool:

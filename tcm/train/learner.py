@@ -32,8 +32,8 @@ from ..recipe.ethogram import find_ethogram
 from .calibration import calibrate, save_familiarity, val_map
 from .detector_settings import Pixels
 from .earlier import Earlier, detector_keeps, effort, new_actions
-from .loop import ValueMetric
 from .fit import RunLearner
+from .loop import ValueMetric
 from ..windows import Augmentation, Placer, WindowBatches
 
 # %% ../../nbs/train/learner.ipynb #431e6a37

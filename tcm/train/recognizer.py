@@ -43,9 +43,9 @@ from ..recipe.presets import RECOGNITION_SETTINGS
 from ..sampling import mirrored_classes
 from .clip_batches import CentreBatches, ClipBatches, fit_head, keep_in_memory
 from .earlier import Earlier, effort
+from .fit import RunLearner, fit
 from .loop import GradientAccumulation, Schedule
 from .processes import Gathered
-from .fit import RunLearner, fit
 
 # %% ../../nbs/train/recognizer.ipynb #6b9925e2
 class Tuning(Part):
