@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tcm.features import Clock, Features
+from tcm.features import Clock, Features, Scaler
+from tcm.frontends.arrays import Arrays
 from tcm.frontends.scalers import scaler_from_config
 from tcm.frontends.skeleton import find_points, unnamed_skeleton
 from tcm.metrics.frames import paint
-from tcm.recipe.defaults import detector_defaults, find_body, fit_scaler
+from tcm.recipe.defaults import detector_defaults
 from tcm.recipe.probe import labelled_steps, probe_skill, sample_stretches
+from tcm.train.detector import detector_learner
 
 RATE, STEPS = 5, 600
 
@@ -87,17 +89,16 @@ def test_other_features_are_not_points(random, kind, channels):
 
 def test_motion_follows_the_evidence_unless_it_is_given(random):
     weak, poses = gaussian(random, 4, 64, 0.1), labelled(random, 4, lambda _: tracks(random))
-    assert [bool(find_body(features, [], segments, {})) for features, segments in (weak, poses)] == [False, True]
-    assert find_body(poses[0], [], poses[1], {"motion": False}) is None
+    assert [detector_learner(*data).dataset.frontend.kind for data in (weak, poses)] == ["arrays", "poses"]
+    assert detector_learner(*poses, motion=False).dataset.frontend.kind == "arrays"
     assert [detector_defaults(*weak, given)["motion"] for given in ({}, {"motion": True})] == [False, True]
 
 
 def test_the_log_says_when_pose_features_are_on(random, caplog):
     features, segments = labelled(random, 4, lambda _: tracks(random, animals=2))
     with caplog.at_level(logging.INFO, "tcm"):
-        find_body(features, [], segments, {})
-    (message,) = caplog.messages
-    assert "2 animals of 4 tracked points" in message
+        detector_learner(features, segments)
+    assert caplog.text.count("2 animals of 4 tracked points") == 1
 
 
 @pytest.mark.parametrize("n_videos", [1, 6])
@@ -141,7 +142,7 @@ class Huge(Mapping):
 def test_a_set_larger_than_memory_is_sampled():
     segments = pd.DataFrame({"video": ["0"], "label": "a", "start": 0, "end": 9})
     assert detector_defaults(Huge(), segments, {})["epochs"] == 12
-    assert fit_scaler(Huge(), {"motion": False}).mean == [1] * 50
+    assert Arrays().fit_scaler(Scaler(50), Huge(), {"motion": False}).mean == [1] * 50
 
 
 @pytest.mark.parametrize("motion", [False, True])

@@ -18,15 +18,12 @@ from tcm.core.run import Run
 from tcm.features import Clock, Features, Framing, Scaler
 from tcm.inference.detector import Detector
 from tcm.inference.stitching import score_stretch
-from tcm.io.dataset import feature_dataset
 from tcm.io.detections import read_detections
 from tcm.io.presets import DETECTION_PRESETS
 from tcm.mcmnet import MCMNet, Output
 from tcm.metrics.segments import segment_ap
 from tcm.norm_location import anchor_grid
-from tcm.train.detector import train_detector
-from tcm.train.detector_batches import window_batches
-from tcm.windows import Augmentation
+from tcm.train.detector import detector_learner, train_detector
 
 RATE = 2
 
@@ -48,11 +45,12 @@ def test_presets_train_without_our_additions(generated, tmp_path, preset):
     narrow = {"width": 8, "fused_width": 8, "depth": 1, "ie_pairs": 1, "head_widths": (8, 8), "bins": 2}
     brief = {"window": 16, "longest_anchor": 8, "epochs": 1, "updates_per_epoch": 1, "batch_size": 2}
     run = train_detector(generated / "features", tmp_path / "labels.csv", tmp_path / "run", 5, preset, **narrow | brief)
-    schedule, decoding = run.config["schedule"], run.config["decoding"]
-    assert not any(run.config["augmentation"].values()) and type(run.framing.scaler) is Scaler
+    config = Run(tmp_path / "run").open("detector")
+    schedule, decoding = config["schedule"], config["decoding"]
+    assert not any(config["augmentation"].values()) and type(run.framing.scaler) is Scaler
     assert (schedule["max_norm"], schedule["weight_decay"]) == (None, 0) and len(schedule["drops"]) == 1
     assert not any(decoding[name] for name in ("use_anchor_classes", "use_shifts", "blend"))
-    assert run.config["recipe"]["weigh_brief"] is False and run.config["model"]["anchor_density"] is None
+    assert config["recipe"]["weigh_brief"] is False and config["model"]["anchor_density"] is None
 
 
 NONSENSE = (
@@ -190,9 +188,7 @@ def test_a_class_one_step_long_beside_long_ones(tmp_path):
 
 
 def test_a_batch_follows_from_its_seed_alone(generated):
-    dataset = feature_dataset(generated / "features", generated / "labels.csv", rate=5)
-    framing, augmentation = Framing(Scaler.identity(24), 32, 0.4), Augmentation(dropout=0.5, mixing=0.5)
-    batches = window_batches(dataset, "train", framing, augmentation, size=4, length=2)
+    batches = detector_learner(generated / "features", generated / "labels.csv", rate=5).dls.train.dataset
     state, first = torch.get_rng_state(), batches[0]
     assert all(map(torch.equal, first, batches[0])) and not torch.equal(first[0], batches[1][0])
     assert torch.equal(state, torch.get_rng_state())

@@ -17,11 +17,10 @@ from torch.utils.data import DataLoader
 from tcm.core.errors import InputError
 from tcm.features import Clock, Features
 from tcm.inference.detector import Detector
-from tcm.io.dataset import check, feature_dataset, find_inputs
+from tcm.io.dataset import check
 from tcm.io.feature_files import FeatureSet, Source, fixed_rate
-from tcm.train.detector import train_detector
-from tcm.train.detector_batches import window_batches
-from tcm.windows import Augmentation
+from tcm.io.inputs import find_inputs
+from tcm.train.detector import detector_learner, train_detector
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +174,7 @@ def test_the_answer_is_no_feature(tcm, tmp_path):
         "train", tmp_path / "tracks", tmp_path / "tracks", "--rate", 2, "--fps", 2, "--out", tmp_path / "run", *QUICK
     )
     detector = Detector.load(tmp_path / "run")
-    assert "give the answer away" in said.err and detector.config["columns"] == ["x", "y"]
+    assert "give the answer away" in said.err and detector.frontend.layout.columns == ["x", "y"]
     with_answer = detector.detect(tmp_path / "tracks", threshold=0)
     table.drop(columns="Dig").to_csv(tmp_path / "tracks/a.csv")
     assert len(with_answer) and with_answer.equals(detector.detect(tmp_path / "tracks", threshold=0))
@@ -304,10 +303,9 @@ def test_transformed_features_keep_what_was_not_seen():
     assert (len(halved.values), halved.missing, halved.still) == (150, [[10, 25]], [[30, 50]])
 
 
-def test_a_spawned_worker_makes_the_same_batches(generated, detector, monkeypatch):
-    monkeypatch.setattr("tcm.io.dataset.FeatureSet", partial(FeatureSet, memory=0))
-    dataset = feature_dataset(generated / "features", generated / "labels.csv", rate=5)
-    batches = window_batches(dataset, "train", detector.framing, Augmentation(), size=2, length=2)
+def test_a_spawned_worker_makes_the_same_batches(generated, monkeypatch):
+    monkeypatch.setattr("tcm.io.inputs.FeatureSet", partial(FeatureSet, memory=0))
+    batches = detector_learner(generated / "features", generated / "labels.csv", rate=5).dls.train.dataset
     assert batches.workers
     spawned = list(DataLoader(batches, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
     torch.testing.assert_close(spawned, [batches[0], batches[1]])

@@ -10,10 +10,11 @@ from tcm.encoder import Encoder
 from tcm.frontends.extract import extract
 from tcm.frontends.extractor import Extractor
 from tcm.frontends.frame_cache import FrameCache
+from tcm.frontends.learned import Learned
 from tcm.frontends.steps import StepReader
-from tcm.inference.learned import LearnedExtractor
-from tcm.io.feature_files import FeatureSet
+from tcm.io.feature_files import FeatureSet, Source
 from tcm.io.footage import Lookout
+from tcm.io.inputs import Reading
 from tcm.io.region import Region
 
 TIMES = np.arange(0, 30, 0.2)
@@ -91,7 +92,7 @@ def test_every_kind_of_features_has_them(tmp_path):
     reader = StepReader(2, 1, (32, 32))
     extract(video, tmp_path / "features", frozen)
     cache = FrameCache(tmp_path / "cache", reader, {"a": video}, {"a": "checksum"})
-    learned = LearnedExtractor(Encoder(32).eval(), reader)
-    for features in (frozen(video), FeatureSet.open(tmp_path / "features")["a"], cache["a"], learned(video)):
+    learned = Learned(encoder=Encoder(32).eval(), reader=reader).open(Source(video), Reading())
+    for features in (frozen(video), FeatureSet.open(tmp_path / "features")["a"], cache["a"], learned):
         assert features.missing == [[0, 12]]
         np.testing.assert_allclose(features.still, [[15, 30]], atol=2)

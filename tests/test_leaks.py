@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from tcm.generated import render_videos
 from tcm.inference.held_out import already_seen
-from tcm.io.dataset import assign_splits, find_inputs
+from tcm.io.inputs import find_inputs
 from tcm.io.labels.table import Labels
-from tcm.io.splits import draw
+from tcm.io.splits import Splitting, assign_splits, draw
 
 TINY = ["--backbone", "tiny", "--epochs", 1]
 
@@ -113,7 +113,7 @@ def test_an_extractor_that_has_seen_a_test_video(tcm, clips, tmp_path):
 
 def test_videos_in_which_nothing_happens_are_drawn_too():
     rows = [(video, video, "dig" * (int(video) % 4 == 0), 0, 1) for video in map(str, range(100))]
-    assign_splits(labels := Labels.of(rows), {video: video for video in labels.videos()})
+    assign_splits(labels := Labels.of(rows), {video: video for video in labels.videos()}, Splitting())
     quiet = [video for video in labels.videos("test") if int(video) % 4]
     assert 10 <= len(quiet) <= 20 and len(quiet) < len(labels.videos("test"))
 

@@ -13,21 +13,16 @@ from helpers import FIXTURES, KILL, QUICK, SMALL_DETECTOR, encode, sets, stop, t
 
 from tcm.core.errors import LIMITS, InputError
 from tcm.core.run import Run, digest, load_tensors
-from tcm.features import Framing, Scaler
 from tcm.frontends.clip_defaults import MODEL
 from tcm.frontends.extractor import Extractor
-from tcm.frontends.frame_cache import encoded
 from tcm.generated import render_videos
 from tcm.inference.detector import Detector
 from tcm.inference.recognizer import Recognizer
+from tcm.io.feature_files import Source
 from tcm.io.region import Region
 from tcm.io.video import frames_at, read_header, write_video
 from tcm.train.detector import detector_learner, train_detector
-from tcm.train.detector_batches import window_batches
-from tcm.train.detector_settings import Pixels
 from tcm.train.recognizer import recognizer_learner, train_recognizer
-from tcm.train.video_dataset import video_dataset
-from tcm.windows import Augmentation
 
 LEARN = ["--encoder", "learn", *sets(encoder_widths=(8, 16), frame_size=32), *QUICK]
 
@@ -80,7 +75,7 @@ def test_labels_on_the_wrong_clock_are_refused_before_decoding(tcm, scene, tmp_p
 
 def test_the_region_is_found_printed_stored_and_shown(tcm, train, scene, tmp_path):
     said = train(*LEARN)
-    region = Detector.load(tmp_path / "run").extractor.region
+    region = Detector.load(tmp_path / "run").frontend.view.region
     # The gauge, the lamp and the belt lie between 6 and 42 across, and 7 and 41 down.
     assert 88 <= region.x <= 104 and 136 <= region.x + region.width <= 152
     assert 44 <= region.y <= 57 and 87 <= region.y + region.height <= 104
@@ -92,11 +87,11 @@ def test_the_region_is_found_printed_stored_and_shown(tcm, train, scene, tmp_pat
 
 def test_a_cropped_run_on_other_sizes_and_on_features(tcm, train, scene, tmp_path):
     train(*LEARN, "--crop", "96,48,48,48")
-    extractor, video = Detector.load(tmp_path / "run").extractor, scene / "videos/test00.mp4"
+    detector, video = Detector.load(tmp_path / "run"), scene / "videos/test00.mp4"
     frames = frames_at(video, np.arange(0.05, 25, 0.1), 128)
     frames[:, :40] = 255  # outside the crop
     doubled = encode(tmp_path / "doubled.mkv", frames.repeat(2, 1).repeat(2, 2), "ffv1", np.arange(250) / 10)
-    own, other = extractor(video).values, extractor(doubled).values
+    own, other = (detector.features(Source(path)).values for path in (video, doubled))
     assert np.corrcoef(own.ravel(), other[: len(own)].ravel())[0, 1] > 0.99
     encode(tmp_path / "square.mp4", frames[:9, :, :128])
     for given, message in {tmp_path / "square.mp4": "another shape", FIXTURES / "features-v1": "from pixels"}.items():
@@ -144,7 +139,9 @@ def test_extract_crops_and_a_run_keeps_the_crop(tcm, scene, tmp_path):
 
 def test_the_cache_keeps_to_its_limit(scene, monkeypatch):
     def read(**given):
-        return video_dataset(scene / "videos", scene / "labels.csv", 10, encoder="learn", crop="full", **given).inputs
+        return detector_learner(
+            scene / "videos", scene / "labels.csv", 10, encoder="learn", crop="full", **given
+        ).dataset.inputs
 
     assert read().reader.size == (52, 76)
     monkeypatch.setitem(LIMITS, "bytes of frames", 10**7)
@@ -164,12 +161,9 @@ def test_a_window_is_mirrored_only_if_asked_and_its_classes_follow(tmp_path):
     rows = pd.DataFrame(
         {"video": "a", "label": ["go left", "go right"], "start": [0.5, 2], "end": [1.8, 3], "split": "train"}
     )
-    dataset = video_dataset(tmp_path, rows, 8, encoder="learn", crop="full")
     for flip, expected in {False: {(True, 0)}, True: {(True, 0), (False, 1)}}.items():
-        framing = Framing(Scaler.identity(0), 32, 1 / 8)
-        pictures, _, segments, _ = window_batches(dataset, "train", framing, Augmentation(), 16, 1, Pixels(flip=flip))[
-            0
-        ]
+        learn = detector_learner(tmp_path, rows, 8, crop="full", flip=flip, window=32, batch_size=16, stretch=0)
+        pictures, _, segments, _ = learn.dls.train.dataset[0]
         assert set(zip((pictures[:, 0, 0, 16, 4] > 100).tolist(), segments[:, 0, 2].tolist())) == expected
 
 
@@ -181,9 +175,9 @@ def test_the_learner_trains_the_encoder_and_the_run_detects_as_it_did(scene, tmp
         learn.fit_one_cycle(2, 1e-2)
     assert digest(dict(learn.model.encoder.named_parameters())) != before and learn.history[-1]["val_map"] > 0
     learn.save_run(tmp_path / "run")
-    from_video = Detector.load(tmp_path / "run").extractor(scene / "videos/val00.mp4").values
+    from_video = Detector.load(tmp_path / "run").features(Source(scene / "videos/val00.mp4")).values
     np.testing.assert_allclose(
-        from_video, encoded(learn.dataset.inputs["val00"], learn.model.encoder).values, atol=0.05
+        from_video, learn.detector.frontend.encode(learn.dataset.inputs["val00"]).values, atol=0.05
     )
 
 
@@ -194,7 +188,7 @@ def test_a_moved_run_detects_and_exports(tcm, train, scene, tmp_path, monkeypatc
     assert json.loads(tcm("evaluate", run, scene / "videos", "--json").out)["videos"] == 1
     tcm("export", run, "--out", tmp_path / "model.onnx")
     session, detector = onnxruntime.InferenceSession(tmp_path / "model.onnx"), Detector.load(run)
-    reader = detector.extractor.reader
+    reader = detector.frontend.reader
     pictures = next(reader.read(reader.sampler(scene / "videos/test00.mp4")))
     inputs = {"pictures": torch.from_numpy(pictures[None, :32]).movedim(-1, 2), "mask": torch.arange(32)[None] < 21}
     results = session.run(None, {name: tensor.contiguous().numpy() for name, tensor in inputs.items()})
@@ -300,7 +294,7 @@ def test_a_probe_that_nothing_beats_is_kept(tmp_path, monkeypatch, clear):
 
 @pytest.mark.slow
 def test_the_frozen_extractor_sees_motion_at_the_full_frame_rate(scene):
-    features = video_dataset(scene / "videos", scene / "labels.csv", 10, encoder="frozen").inputs["train00"]
+    features = detector_learner(scene / "videos", scene / "labels.csv", 10, encoder="frozen").dataset.inputs["train00"]
     assert features.clock.rate == 10 and (features.values[:, -100] > 0).mean() > 0.9
 
 

@@ -13,8 +13,9 @@ from helpers import SMALL_DETECTOR
 
 from tcm.core.errors import InputError
 from tcm.frontends.scalers import scaler_from_config
-from tcm.io.dataset import check, find_inputs
+from tcm.io.dataset import check
 from tcm.io.feature_files import FeatureSet, fixed_rate
+from tcm.io.inputs import find_inputs
 from tcm.train.detector import train_detector
 
 SCORER, ANIMALS, POINTS = "DLC_resnet50_pensJan1shuffle1_1000", ["hen", "cock"], ["beak", "back", "tail"]

@@ -18,9 +18,9 @@ from tcm.core.errors import InputError
 from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
+from tcm.frontends import fused
 from tcm.frontends.clip_defaults import TINY
 from tcm.frontends.extractor import Extractor
-from tcm.frontends import fused
 from tcm.inference.export import export
 from tcm.inference.recognizer import Recognizer
 from tcm.train.recognizer import Tuning, freeze, train_recognizer

@@ -15,8 +15,8 @@ from tcm.generated import generate_features, render_videos
 from tcm.inference.detector import Detector
 from tcm.inference.evaluate import evaluate
 from tcm.inference.recognizer import Recognizer
-from tcm.io.dataset import assign_splits
 from tcm.io.labels.table import Labels
+from tcm.io.splits import Splitting, assign_splits
 from tcm.train import folds
 from tcm.train.detector import detector_learner
 
@@ -42,16 +42,13 @@ def plan_of(run):
 @pytest.fixture
 def learned_from(monkeypatch):
     "The stretches that each fold's model was given."
-    seen, real = [], folds._fold
+    seen, real = [], folds.fit
 
-    def spy(dataset, plan, fold, train, folder):
-        def noting(part, run):
-            seen.append(part.table.query("label == '[watched]'"))
-            return train(part, run)
+    def spy(learn, run):
+        seen.append(learn.dataset.table.query("label == '[watched]'"))
+        real(learn, run)
 
-        return real(dataset, plan, fold, noting, folder)
-
-    monkeypatch.setattr(folds, "_fold", spy)
+    monkeypatch.setattr(folds, "fit", spy)
     return seen
 
 
@@ -98,7 +95,7 @@ def test_folds_that_cannot_be_made(train, labels):
 def test_folds_refuse_an_extractor_that_has_seen_them():
     labels = Labels.of([("row 2", "a", "dig", 0, 1), ("row 3", "b", "dig", 0, 1)])
     with pytest.raises(InputError, match="extractor was trained on it"):
-        assign_splits(labels, {"a": "1", "b": "2"}, seen={"a 0-1": "1"}, folds=True)
+        assign_splits(labels, {"a": "1", "b": "2"}, Splitting(extractor_saw={"a 0-1": "1"}, folds=True))
 
 
 @pytest.mark.slow
@@ -171,15 +168,13 @@ def test_test_videos_stay_out_through_the_generations(train, run, labels, genera
 @pytest.fixture
 def fold_configs(monkeypatch):
     "The config of each fold's run, and the fingerprints that it trained on."
-    configs, real = [], folds._fold
+    configs, real = [], folds.fit
 
-    def spy(dataset, plan, fold, train, folder):
-        scanned = real(dataset, plan, fold, train, folder)
-        run = Run(folder / f"fold-{fold}")
-        configs.append(run.open("detector") | {"videos": set(run.seen())})
-        return scanned
+    def spy(learn, run):
+        real(learn, run)
+        configs.append(learn.config.model_dump() | {"videos": set(run.seen())})
 
-    monkeypatch.setattr(folds, "_fold", spy)
+    monkeypatch.setattr(folds, "fit", spy)
     return configs
 
 

@@ -18,9 +18,8 @@ from tcm.io.feature_files import FeatureSet
 from tcm.io.region import Region
 from tcm.io.tones import PLAIN, Tones
 from tcm.io.video import choose_tones, frames_at
-from tcm.train.detector import train_detector
+from tcm.train.detector import detector_learner, train_detector
 from tcm.train.recognizer import train_recognizer
-from tcm.train.video_dataset import video_dataset
 from tcm.viz.clips import clip_activation
 
 BRIEF = SMALL_DETECTOR | {"epochs": 1, "updates_per_epoch": 2}
@@ -85,10 +84,10 @@ def labels(tmp_path):
 
 
 def test_a_learned_detector_keeps_the_range_of_its_training_videos(tmp_path, labels):
-    dataset = video_dataset(tmp_path / "videos", labels, encoder="learn", crop="full")
-    assert extremes(dataset.inputs["a"].values[..., 0]) == (FLOOR, ANIMAL)
-    train_detector(dataset, None, tmp_path / "run", **BRIEF)
-    reader = Detector.load(tmp_path / "run").extractor.reader
+    learn = detector_learner(tmp_path / "videos", labels, encoder="learn", crop="full", validation=0, **BRIEF)
+    assert extremes(learn.dataset.inputs["a"].values[..., 0]) == (FLOOR, ANIMAL)
+    learn.save_run(tmp_path / "run")
+    reader = Detector.load(tmp_path / "run").frontend.reader
     assert extremes(next(reader.read(reader.sampler(tmp_path / "videos/hot.mkv")))[..., 0]) == (FLOOR, 255)
 
 
@@ -150,5 +149,5 @@ def test_older_runs_see_what_they_were_trained_on_and_say_so(tmp_path, caplog):
 
 def test_an_extractor_for_ordinary_video_has_its_old_identity():
     stored = Extractor.load(FIXTURES / "frozen-v2/extractor")
-    assert stored.identity == Detector.load(FIXTURES / "frozen-v2").config["extractor"]
+    assert stored.identity == Detector.load(FIXTURES / "frozen-v2").frontend.identity
     assert Extractor(stored.network, replace(stored.settings, tones=PLAIN)).identity == stored.identity

@@ -129,7 +129,7 @@ def _accuracy(run: Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> dict[s
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if unseen else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #4a854f3d
+# %% ../../nbs/inference/recognizer.ipynb #b05cca70
 @on_device
 def classify_files(
     run: str | Path,
@@ -154,7 +154,7 @@ def classify_files(
     parse_views(views or recognizer.views)
     claim([Path(out)], overwrite, [*as_paths(labels or segments or []), *run_files(run)])
     if segments:
-        labelled = segment_clips(videos, segments, options).set_index("video")
+        labelled = segment_clips(videos, segments, options)[0].set_index("video")
     paths = named_clips(videos) if labelled is None else labelled["path"].map(recognizer.clip).to_dict()
     if labels:
         root = root or commonpath([path.absolute().parent for path in paths.values()])
