@@ -106,6 +106,7 @@ def test_the_command_s_way_gives_the_same_weights_and_resumes(trained, tmp_path)
         assert digest(detector.trained.state_dict()) == digest(learn.model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_later_run_keeps_the_front_end_and_cross_validates(trained, tmp_path):
     case, inputs, labels, _, run = trained
     own = {name.replace("extractor", "backbone"): value for name, value in case.training.items() if case.own}
