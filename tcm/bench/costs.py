@@ -33,7 +33,7 @@ class Cost(NamedTuple):
     megabytes: float  # The most that was resident at once
     note: float | None  # Whatever the code left in a variable of this name
 
-# %% ../../nbs/bench/costs.ipynb #c8b104f0
+# %% ../../nbs/bench/costs.ipynb #5a99c276
 def call_cost(statement: str, setup: str = "", folder: Path | None = None, **environment: str) -> Cost:
     "Of a Python `statement`, in `folder`. Its `setup` is not timed."
     code = _REPORTER.format(setup=setup, statement=statement)
@@ -47,8 +47,10 @@ def call_cost(statement: str, setup: str = "", folder: Path | None = None, **env
 
 def process_cost(statement: str, folder: Path | None = None, **environment: str) -> Cost:
     "As `call_cost`, but from the start of Python to its exit."
-    began, before = time.perf_counter(), os.times()
-    cost, after = call_cost(statement, "", folder, **environment), os.times()
+    began = time.perf_counter()
+    before = os.times()
+    cost = call_cost(statement, "", folder, **environment)
+    after = os.times()
     used = after.children_user + after.children_system - before.children_user - before.children_system
     return cost._replace(seconds=time.perf_counter() - began, cpu_seconds=used)
 

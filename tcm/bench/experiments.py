@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'commit', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #acc3a907
+# %% ../../nbs/bench/experiments.ipynb #777099af
 import json
 import multiprocessing
-import os
 import platform
 import re
 import subprocess
@@ -27,6 +26,7 @@ import torch
 from .own_run import run_gflops
 from ..core.devices import best_device, has_bfloat16
 from ..core.files import read_config, write_table
+from ..inference.detector import Detector
 from ..inference.evaluate import score_results
 from ..inference.held_out import classify_held_out, scan_held_out
 from ..io.clips import Clip
@@ -36,7 +36,7 @@ from ..metrics.segments import f1_curve
 from ..train.detector import train_detector
 from ..train.recognizer import train_recognizer
 
-# %% ../../nbs/bench/experiments.ipynb #3f49be5c
+# %% ../../nbs/bench/experiments.ipynb #daa8a0eb
 @dataclass(frozen=True)
 class Job:
     "A detector's job has `labels`. A recognizer's has none, and its `inputs` have a `test` split."
@@ -57,7 +57,7 @@ def hardware() -> str:
     )
     name = f"{found[2]} (family {found[1]})" if found else platform.processor()  # one name may span generations
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else name
-    return name + " with bfloat16" * has_bfloat16(best_device())
+    return f"{name} with bfloat16" if has_bfloat16(best_device()) else name
 
 
 def commit() -> str:
@@ -66,64 +66,65 @@ def commit() -> str:
         subprocess.run(["git", *line.split()], cwd=str(resources.files("tcm")), capture_output=True, text=True).stdout
         for line in ("log -1 --format=%h .", "status --porcelain .")
     )
-    return last.strip() + " (changed)" * bool(changes)
+    return last.strip() + (" (changed)" if changes else "")
 
-# %% ../../nbs/bench/experiments.ipynb #c3365552
-def _detection(job: Job, labels: Path, run: Path) -> dict[str, Any]:
-    began = time.process_time()
-    detector = train_detector(job.inputs, labels, run, seed=job.seed, **job.settings)
-    seconds, results = time.process_time() - began, scan_held_out(run, job.inputs, frames=True)
-    segments, curve = (
-        score_results(results, "segments"),
-        f1_curve(truth_of(results.labels, results.videos), results.found),
-    )
+# %% ../../nbs/bench/experiments.ipynb #53abf44e
+def _detection_scores(job: Job, run: Path, detector: Detector) -> dict[str, Any]:
+    results = scan_held_out(run, job.inputs, frames=True)
+    segments = score_results(results, "segments")
     record = {"segment_map": segments["map"], "frame_map": score_results(results, "centres")["map"]}
-    record |= {name: segments["agreement"][name] for name in ("f1", "frame_f1", "kappa")} | {
-        "best_f1": 100 * curve.max()
-    }
+    record |= {name: segments["agreement"][name] for name in ("f1", "frame_f1", "kappa")}
+    record["best_f1"] = 100 * f1_curve(truth_of(results.labels, results.videos), results.found).max()
     if len(detector.ethogram.tracks) == 1:
         scores = score_results(results, "segmentation")
         record |= {name: scores[name] for name in ("f1@50", "edit", "accuracy")}
-    return record | {"train_seconds": seconds}
+    return record
 
 
-def _recognition(job: Job, run: Path) -> dict[str, Any]:
-    began = time.process_time()
-    train_recognizer(job.inputs, run, seed=job.seed, **job.settings)
-    seconds, (tests, scores) = (
-        time.process_time() - began,
-        classify_held_out(run, job.inputs, segments=job.settings.get("segments")),
-    )
-    variance = class_variance(
-        tests["path"].map(lambda clip: (clip if isinstance(clip, Clip) else Clip(clip)).total), tests["label"]
-    )
-    by_class = pd.DataFrame({"recall": class_recall(scores, tests["label"]), "variance": variance})
-    record = {"train_seconds": seconds, "by_class": by_class.round(1).to_json()}
-    record["losses"] = pd.read_csv(run / "history.csv")["loss"].round(3).to_json(orient="values")
-    return accuracies(scores, tests["label"]) | record
+def _recognition_scores(job: Job, run: Path) -> dict[str, Any]:
+    tests, scores = classify_held_out(run, job.inputs, segments=job.settings.get("segments"))
+    truth = tests["label"]
+    n_frames = tests["path"].map(lambda clip: (clip if isinstance(clip, Clip) else Clip(clip)).total)
+    by_class = pd.DataFrame({"recall": class_recall(scores, truth), "variance": class_variance(n_frames, truth)})
+    losses = pd.read_csv(run / "history.csv")["loss"].round(3).to_json(orient="values")
+    return accuracies(scores, truth) | {"by_class": by_class.round(1).to_json(), "losses": losses}
 
 
 def run_job(job: Job) -> dict[str, Any]:
-    "One record. The run itself is thrown away."
+    "Train and score one job, and return its record. The run itself is thrown away."
     with tempfile.TemporaryDirectory() as folder:
-        scores = _detection(job, job.labels, Path(folder)) if job.labels else _recognition(job, Path(folder))
-        record = {"source": "measured", "dataset": job.dataset, "variant": job.variant, "seed": job.seed} | scores
-        config = read_config(Path(folder), "detector", "recognizer")
-        record["network"] = config["model"].get("backbone") or config["pixels"]["encoder"] or "frozen"
-        record |= {"gflops": run_gflops(folder), "threads": torch.get_num_threads(), "hardware": hardware()}
-        record["commit"] = commit()
-    return record | {"settings": json.dumps({name: job.settings[name] for name in job.settings if name != "segments"})}
+        run = Path(folder)
+        began = time.process_time()
+        if job.labels:
+            detector = train_detector(job.inputs, job.labels, run, seed=job.seed, **job.settings)
+        else:
+            train_recognizer(job.inputs, run, seed=job.seed, **job.settings)
+        seconds = time.process_time() - began
+        config = read_config(run, "detector", "recognizer")
+        return {
+            "source": "measured",
+            "dataset": job.dataset,
+            "variant": job.variant,
+            "seed": job.seed,
+            **(_detection_scores(job, run, detector) if job.labels else _recognition_scores(job, run)),
+            "train_seconds": seconds,
+            "network": config["model"].get("backbone") or config["pixels"]["encoder"] or "frozen",
+            "gflops": run_gflops(run),
+            "threads": torch.get_num_threads(),
+            "hardware": hardware(),
+            "commit": commit(),
+            "settings": json.dumps({name: job.settings[name] for name in job.settings if name != "segments"}),
+        }
 
-# %% ../../nbs/bench/experiments.ipynb #27eacf10
+# %% ../../nbs/bench/experiments.ipynb #37b742c1
 def measure(path: Path, jobs: Iterable[Job], workers: int | None = None) -> pd.DataFrame:
     "Do the `jobs` that the CSV at `path` lacks, saving after each, and return all its records."
-    key, text = ["dataset", "variant", "seed"], dict.fromkeys(["dataset", "variant", "commit"], str)
+    key = ["dataset", "variant", "seed"]
+    text = dict.fromkeys(["dataset", "variant", "commit"], str)
     records = pd.read_csv(path, dtype=text).to_dict("records") if path.exists() else []
     done = {tuple(record[name] for name in key) for record in records}
     missing = [job for job in jobs if (job.dataset, job.variant, job.seed) not in done]
-    pool = ProcessPoolExecutor(
-        workers or os.cpu_count(), multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
-    )
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
     try:
         for future in as_completed([pool.submit(run_job, job) for job in missing]):
             records.append(future.result())

@@ -12,29 +12,30 @@ import pandas as pd
 
 from ..results import measured
 
-# %% ../../nbs/bench/ratios.ipynb #9a34e7f0
+# %% ../../nbs/bench/ratios.ipynb #52a25349
 def speed_ratios(speed: pd.DataFrame) -> pd.DataFrame:
     "Each of our contenders against the other in its benchmark."
-    spans = speed.assign(
-        range=[f"{row.median:.4g} ({row.low:.4g} to {row.high:.4g}) {row.unit}" for row in speed.itertuples()]
-    )
-    ours = spans["contender"].str.startswith("ours")
-    pairs = spans[ours].merge(spans[~ours], on="benchmark", suffixes=("", "_other"))
-    table = {"benchmark": pairs["benchmark"] + pairs["contender"].str.removeprefix("ours"), "ours": pairs["range"]}
-    table |= {"against": pairs["contender_other"], "theirs": pairs["range_other"]}
-    return pd.DataFrame(table).assign(ratio=(pairs["median_other"] / pairs["median"]).round(2)).set_index("benchmark")
+    ranges = [f"{row.median:.4g} ({row.low:.4g} to {row.high:.4g}) {row.unit}" for row in speed.itertuples()]
+    speed = speed.assign(range=ranges)
+    ours = speed["contender"].str.startswith("ours")
+    pairs = speed[ours].merge(speed[~ours], on="benchmark", suffixes=("", "_other"))
+    pairs["benchmark"] += pairs["contender"].str.removeprefix("ours")
+    pairs["ratio"] = (pairs["median_other"] / pairs["median"]).round(2)
+    table = pairs.set_index("benchmark")[["range", "contender_other", "range_other", "ratio"]]
+    return table.set_axis(["ours", "against", "theirs", "ratio"], axis=1)
 
-# %% ../../nbs/bench/ratios.ipynb #086f186e
+# %% ../../nbs/bench/ratios.ipynb #14ffe53b
 PEER_OVER_RELEASE = 89 / 68  # The peers' quickest training over that of version 0.1.0, in processor seconds
 
 
 def time_to_equal_accuracy(folder: str | Path) -> pd.DataFrame:
     "For each set, the shortest of our trainings that reaches the better peer's segment mAP."
-    speed, rows = measured(folder, "speed").set_index(["benchmark", "contender"])["median"], {}
+    speed = measured(folder, "speed").set_index(["benchmark", "contender"])["median"]
     peers = measured(folder, "peers").query("videos == 'test split' and method in ['ActionFormer', 'TriDet']")
     means = measured(folder, "accuracy").groupby(["dataset", "variant"])[["segment_map", "train_seconds"]].mean()
+    rows = {}
     for name, best in peers[["gtea", "50salads", "rodents"]].max().items():
-        scores, seconds = means.loc[name, "segment_map"], means.loc[name, "train_seconds"]
+        scores, seconds = means["segment_map"][name], means["train_seconds"][name]
         length = next(own for own in ("3 epochs", "6 epochs", "default") if scores[own] >= best)
         released, whole = speed[f"tcm train on {name}, one thread"][["0.1.0", "ours"]]
         ours = whole if length == "default" else seconds[length] + speed["Starting Python, one thread"].item()

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['VERDICTS', 'verdicts', 'class_table', 'recall_by_length']
 
-# %% ../../nbs/metrics/diagnosis.ipynb #f54f5428
+# %% ../../nbs/metrics/diagnosis.ipynb #3a3d4ff5
 import numpy as np
 import pandas as pd
 
-from .segments import match, overlapping_pairs, segment_ap
+from .segments import is_hit, match, overlapping_pairs, segment_ap
 
-# %% ../../nbs/metrics/diagnosis.ipynb #0234bd26
+# %% ../../nbs/metrics/diagnosis.ipynb #7280165e
 VERDICTS = ["correct", "duplicate", "wrong label", "bad boundaries", "background"]
 
 
@@ -22,31 +22,30 @@ def verdicts(truth: pd.DataFrame, found: pd.DataFrame, tiou: float = 0.5) -> pd.
     own, other = np.zeros((2, len(found)))
     np.maximum.at(own, rows[same], iou[same])
     np.maximum.at(other, rows[~same], iou[~same])
-    tests = [match(truth, found, [tiou])[0] >= 0, own >= tiou, other >= tiou, own >= 0.1]
+    tests = [is_hit(truth, found, tiou), own >= tiou, other >= tiou, own >= 0.1]
     return pd.Series(pd.Categorical(np.select(tests, VERDICTS[:4], VERDICTS[4]), VERDICTS), found.index)
 
-# %% ../../nbs/metrics/diagnosis.ipynb #9dc022b6
+# %% ../../nbs/metrics/diagnosis.ipynb #dfe12425
 def class_table(
     truth: pd.DataFrame, found: pd.DataFrame, threshold: float | pd.DataFrame, tiou: float = 0.5
 ) -> pd.DataFrame:
     "For each class: counts, AP over tIoU 0.3 to 0.7, and precision and recall at `tiou`, in percent."
     short = threshold if isinstance(threshold, pd.DataFrame) else found[found["score"] >= threshold]
-    hits = short["label"][match(truth, short, [tiou])[0] >= 0].value_counts()
-    table = pd.DataFrame(
-        {"actions": truth["label"].value_counts(), "detections": short["label"].value_counts(), "hits": hits}
-    )
+    counted = {"actions": truth, "detections": short, "hits": short[is_hit(truth, short, tiou)]}
+    table = pd.DataFrame({name: rows["label"].value_counts() for name, rows in counted.items()})
     table = table.fillna(0).astype(int).sort_index()
     table["AP"] = segment_ap(truth, found).mean(axis=1)
-    return table.assign(
-        precision=100 * table["hits"] / table["detections"], recall=100 * table["hits"] / table["actions"]
-    )
+    table["precision"] = 100 * table["hits"] / table["detections"]
+    table["recall"] = 100 * table["hits"] / table["actions"]
+    return table
 
 
-def recall_by_length(truth: pd.DataFrame, found: pd.DataFrame, tiou: float = 0.5, bins: int = 5) -> pd.DataFrame:
-    "The true segments in groups of about equal size, by length, and the percentage of each that was found."
-    lengths = pd.Series((truth["end"] - truth["start"]).to_numpy())
-    table = pd.DataFrame({"length": lengths, "found": 100.0 * lengths.index.isin(match(truth, found, [tiou])[0])})
-    groups = table.groupby(np.ceil(lengths.round(3).rank(pct=True) * bins).to_numpy())
+def recall_by_length(truth: pd.DataFrame, found: pd.DataFrame) -> pd.DataFrame:
+    "The true segments in five groups of about equal size, by length, and the percentage found at a tIoU of 0.5."
+    lengths = truth["end"] - truth["start"]
+    recalled = np.isin(range(len(truth)), match(truth, found, [0.5]))
+    fifth = np.ceil(5 * lengths.round(3).rank(pct=True).to_numpy())
+    groups = truth.assign(length=lengths, found=100 * recalled).groupby(fifth)
     return groups.agg(
         shortest=("length", "min"), longest=("length", "max"), actions=("found", "size"), recall=("found", "mean")
     )

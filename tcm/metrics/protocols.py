@@ -6,25 +6,24 @@
 __all__ = ['SEGMENT_PROTOCOLS', 'LIST_PROTOCOLS', 'Protocol', 'choose_split', 'watched_only', 'fair_videos', 'truth_of',
            'score_detections', 'score_frames', 'scored_time', 'tally_watched', 'score_bouts']
 
-# %% ../../nbs/metrics/protocols.ipynb #4cf1c9ce
-from collections.abc import Iterable, Mapping, Sequence
+# %% ../../nbs/metrics/protocols.ipynb #11fdf1a9
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, counted, listing, log
-from ..io.detections import is_long_list
 from ..io.labels.table import COLUMNS, Labels
 from ..io.labels.watched import Watched, cut_to, intersection, known_lengths, marked_spans, seconds_in, union, within
 from ..io.names import match_names, spelled_as
 from ..io.presets import choose
 from ..io.splits import SPLITS
-from .agreement import Tallies, agreement, tally
+from .agreement import Tallies, agreement, bout_scores, tally
 from .frames import Rule, frame_ap
 from .segmentation import segmentation_scores
-from .segments import TIOUS, average_recall, match, overlapping_pairs, segment_ap
+from .segments import TIOUS, average_recall, is_hit, is_long_list, overlapping_pairs, segment_ap
 
 # %% ../../nbs/metrics/protocols.ipynb #ed2c4365
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ SEGMENT_PROTOCOLS = {
     "ar-an": Protocol(_STRICT, class_free=True),
 }
 
-# %% ../../nbs/metrics/protocols.ipynb #4dc315ab
+# %% ../../nbs/metrics/protocols.ipynb #51356e26
 def choose_split(labels: Labels, split: str | None = None) -> tuple[str, list[str]]:
     "The split to score (`test`, else `val`, unless one is named) and its videos."
     if split == "all":
@@ -64,43 +63,47 @@ def choose_split(labels: Labels, split: str | None = None) -> tuple[str, list[st
     return name, labels.videos(name)
 
 
+def _overlaps(others: pd.DataFrame, found: pd.DataFrame, by: list[str]) -> np.ndarray:
+    "Whether each row of `found` overlaps one of the `others` that agrees with it in `by`."
+    rows, _, iou = overlapping_pairs(others, found, by)
+    return np.bincount(rows, iou, len(found)) > 0
+
+
 def watched_only(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) -> tuple[pd.DataFrame, pd.DataFrame]:
     "Both tables cut to `watched`. The sliver of a detection that lies mostly outside is no false alarm."
     if not watched:
         return truth, found
-    found = found.reset_index(drop=True)
-    truth, parts = cut_to(watched, truth).reset_index(drop=True), cut_to(watched, found)
-    whole = (found["end"] - found["start"]).loc[parts.index].to_numpy()
-    kept, (rows, _, iou) = (parts["end"] - parts["start"]).to_numpy() >= whole / 2, overlapping_pairs(truth, parts)
-    kept[rows[iou > 0]] = True
-    return truth, parts[kept].reset_index(drop=True)
+    truth = cut_to(watched, truth)
+    parts = cut_to(watched, found.assign(length=found["end"] - found["start"]))
+    mostly_inside = parts["end"] - parts["start"] >= parts.pop("length") / 2
+    return truth, parts[mostly_inside | _overlaps(truth, parts, ["video", "label"])]
 
-
-def _on_videos(labels: Labels, found: pd.DataFrame, videos: list[str], strays_are_false: bool) -> pd.DataFrame:
-    "`found`, with its videos named as in the labels."
-    written = found["video"].unique()
-    found = found.assign(video=found["video"].map(dict(zip(written, written)) | match_names(written, labels.videos())))
-    if len(found) and not found["video"].isin(labels.videos()).any():
-        raise InputError(f"The results are for {listing(written)}, but the labels are for {listing(videos)}.")
-    if not (inside := found["video"].isin(videos)).all():
-        others = counted(found["video"][~inside].nunique(), "other video")
-        fate = "Counted as false" if strays_are_false else "Left out"
-        log.warning(f"{fate}: {counted((~inside).sum(), 'detection')} on {others}.")
-    return found if strays_are_false else found[inside]
-
-# %% ../../nbs/metrics/protocols.ipynb #97218ba7
-def _class_names(found: Iterable[str], labels: Labels) -> dict[str, str]:
-    "Results' class names, spelled as in the labels."
-    known, found = labels.segments["label"].unique().tolist(), list(found)
+# %% ../../nbs/metrics/protocols.ipynb #35ae98b3
+def _class_names(found: Collection[str], labels: Labels) -> dict[str, str]:
+    "The labels' spelling of each class name that was `found`."
+    known = labels.segments["label"].unique()
     spelled = dict(zip(found, spelled_as(found, known)))
-    if found and not set(spelled.values()) & set(known):
+    if spelled and set(known).isdisjoint(spelled.values()):
         raise InputError(f"The results name {listing(found)}, but the labels name {listing(known)}.")
     return spelled
 
 
-def _by_class(ap: pd.Series, seen: Iterable[str]) -> dict[str, Any]:
-    without_truth = sorted(set(seen) - set(ap.index))
-    return {"map": float(ap.mean()), "ap_by_class": ap.to_dict(), "classes_without_truth": without_truth}
+def _as_labelled(labels: Labels, found: pd.DataFrame, videos: list[str], rules: Protocol) -> pd.DataFrame:
+    "The detections that `rules` count against `videos`, with their videos and classes named as in the labels."
+    written = found["video"].unique()
+    names = match_names(written, labels.videos())
+    if len(found) and not names:
+        raise InputError(f"The results are for {listing(written)}, but the labels are for {listing(videos)}.")
+    found = found.assign(video=found["video"].map(dict(zip(written, written)) | names))
+    inside = found["video"].isin(videos)
+    if len(strays := found["video"][~inside]):
+        fate = "Counted as false" if rules.strays_are_false else "Left out"
+        log.warning(f"{fate}: {counted(len(strays), 'detection')} on {counted(strays.nunique(), 'other video')}.")
+    if not rules.strays_are_false:
+        found = found[inside]
+    if rules.class_free:
+        return found
+    return found.assign(label=found["label"].map(_class_names(found["label"].unique(), labels)).astype(str))
 
 # %% ../../nbs/metrics/protocols.ipynb #add36dfa
 def fair_videos(table: pd.DataFrame, videos: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -115,25 +118,23 @@ def fair_videos(table: pd.DataFrame, videos: Sequence[str]) -> tuple[list[str], 
     note = "Not a fair score: the labels began as a model's detections, and flatter it. Label some videos from scratch."
     return list(videos), {"fair": False, "notes": [note]}
 
-# %% ../../nbs/metrics/protocols.ipynb #fbfd0e2e
+# %% ../../nbs/metrics/protocols.ipynb #f345c7c9
 def truth_of(labels: Labels, videos: Iterable[str]) -> pd.DataFrame:
     "The actions to be found in `videos`."
     return labels.segments[labels.segments["video"].isin(list(videos))].drop_duplicates(COLUMNS[:4])
 
 
-def _as_a_short_list(truth: pd.DataFrame, found: pd.DataFrame) -> dict[str, Any]:
-    hits = 100 * int((match(truth, found, [0.5]) >= 0).sum())
-    rates = {"precision": hits / max(1, len(found)), "recall": hits / len(truth)}
-    return {"cut": True} | rates | {"f1": 2 * hits / (len(truth) + len(found))}
+def _require_actions(truth: pd.DataFrame) -> None:
+    if truth.empty:
+        raise InputError("No labelled action lies in the time that is scored.")
 
 
-def _on_ambiguous(labels: Labels, found: pd.DataFrame) -> np.ndarray:
-    rows, _, iou = overlapping_pairs(
-        pd.DataFrame(labels.ambiguous, columns=["video", "start", "end"]), found, ["video"]
-    )
-    return np.isin(np.arange(len(found)), rows[iou > 0])
+def _by_class(ap: pd.Series, labels: Labels, found: Iterable[str]) -> dict[str, Any]:
+    "The mean of `ap`, its values, and the classes that were labelled or `found` but have none."
+    without_truth = sorted({*labels.segments["label"].unique(), *found} - set(ap.index))
+    return {"map": float(ap.mean()), "ap_by_class": ap.to_dict(), "classes_without_truth": without_truth}
 
-# %% ../../nbs/metrics/protocols.ipynb #a8bbf911
+# %% ../../nbs/metrics/protocols.ipynb #176b28d1
 def score_detections(
     labels: Labels,
     found: pd.DataFrame,
@@ -148,58 +149,57 @@ def score_detections(
     tious = tuple(tious or rules.tious)
     if not all(0 < tiou <= 1 for tiou in tious):
         raise InputError(f"A tIoU must be above 0 and at most 1, and these are {listing(tious)}.")
-    found = _on_videos(labels, found, videos, rules.strays_are_false)
-    if not rules.class_free:
-        found = found.assign(label=found["label"].map(_class_names(found["label"].unique(), labels)))
-    whole, result = whole or (found["score"] < 0.02).any(), {"protocol": protocol, "videos": len(videos)}
-    truth, found = watched_only(
-        truth_of(labels, videos), found, marked_spans(labels.table) if watched is None else watched
-    )
+    found = _as_labelled(labels, found, videos, rules)
+    cut = not (whole or (found["score"] < 0.02).any())
+    watched = marked_spans(labels.table) if watched is None else watched
+    truth, found = watched_only(truth_of(labels, videos), found, watched)
+    _require_actions(truth)
     if silent := sorted(set(truth["video"]) - set(found["video"].unique())):
         log.warning(f"These videos have no detections, so their actions count as missed: {listing(silent)}.")
+    result: dict[str, Any] = {"protocol": protocol, "videos": len(videos)}
     if rules.class_free:
         recall = average_recall(truth, found, tious)
-        return result | {
-            "auc": float(np.trapezoid(recall) / 100),
-            "ar_by_an": {str(n): recall[n] for n in (1, 5, 10, 50, 100)},
-        }
-    ap = segment_ap(
-        truth, found, tious, _on_ambiguous(labels, found) if rules.excuses_ambiguous and labels.ambiguous else None
-    )
-    result |= {"cut": False} if whole else _as_a_short_list(truth, found)
-    result |= _by_class(ap.mean(axis=1), [*labels.segments["label"].unique(), *found["label"].unique()])
-    return result | {"map_by_tiou": {f"{tiou:g}": value for tiou, value in ap.mean().items()}}
+        result["auc"] = float(np.trapezoid(recall) / 100)
+        return result | {"ar_by_an": {str(n): recall[n] for n in (1, 5, 10, 50, 100)}}
+    ambiguous = pd.DataFrame(labels.ambiguous, columns=["video", "start", "end"])
+    excused = rules.excuses_ambiguous and len(ambiguous) > 0 and _overlaps(ambiguous, found, ["video"])
+    ap = segment_ap(truth, found, tious, excused)
+    result["cut"] = cut
+    if cut:
+        result |= bout_scores(int(is_hit(truth, found).sum()), len(truth), len(found))
+    result |= _by_class(ap.mean(axis=1), labels, found["label"].unique())
+    return result | {"map_by_tiou": ap.mean().rename("{:g}".format).to_dict()}
 
-# %% ../../nbs/metrics/protocols.ipynb #b13a0dc9
+# %% ../../nbs/metrics/protocols.ipynb #f758c578
 def score_frames(
     labels: Labels, scores: Mapping[str, pd.DataFrame], videos: list[str], protocol: str = "centres"
 ) -> dict[str, Any]:
-    "Per-frame mAP of `scores` on `videos`."
-    rule = cast(Rule, choose("protocol for per-frame scores", protocol, {name: name for name in get_args(Rule)}))
-    others, acted = len(scores) - len(videos), set(labels.segments["video"])
-    videos = [video for video in videos if rule != "every-step" or video in acted]
+    "Per-frame mAP of `scores` on `videos`. A row with no score at all is missing time, and is not scored."
+    rule = choose("protocol for per-frame scores", protocol, {name: name for name in get_args(Rule)})
+    others = len(scores) - len(videos)
+    if rule == "every-step":
+        acted = set(labels.segments["video"])
+        videos = [video for video in videos if video in acted]
     matches = match_names(videos, scores)
     if missing := [video for video in videos if video not in matches]:
         raise InputError(f"There are no per-frame scores for {listing(missing)}. Detect on every video of the split.")
     if others > 0:
         log.warning(f"Left out: the scores of {counted(others, 'other video')}.")
     tables = {video: scores[matches[video]].astype(np.float32) for video in videos}
-    spelled = _class_names({name for table in tables.values() for name in table.columns}, labels)
+    spelled = _class_names(sorted({name for table in tables.values() for name in table}), labels)
     watched = marked_spans(labels.table)
     for video, table in tables.items():
-        if (blank := table.isna().all(axis=1).to_numpy()).any():  # the time was missing
+        if (blank := table.isna().all(axis=1)).any():
             edges = np.concatenate([[0], (table.index[1:] + table.index[:-1]) / 2, [np.inf]])
             seen = union(np.column_stack([edges[:-1], edges[1:]])[~blank])
             watched[video] = intersection(watched.get(video, seen), seen)
-    tables = {video: table.rename(columns=spelled).fillna(0) for video, table in tables.items()}
+        tables[video] = table.rename(columns=spelled).fillna(0)
     ap = frame_ap(truth_of(labels, videos), tables, rule, labels.durations, watched)
     if ap.empty:
         raise InputError("No scored moment lies inside a labelled action. Check the rate and the unit of time.")
-    return {"protocol": rule, "videos": len(videos)} | _by_class(
-        ap, [*labels.segments["label"].unique(), *spelled.values()]
-    )
+    return {"protocol": rule, "videos": len(videos)} | _by_class(ap, labels, spelled.values())
 
-# %% ../../nbs/metrics/protocols.ipynb #79395fe2
+# %% ../../nbs/metrics/protocols.ipynb #c6b16c86
 LIST_PROTOCOLS = ("segmentation", "agreement")
 
 
@@ -215,20 +215,16 @@ def scored_time(labels: Labels, found: pd.DataFrame, videos: list[str], duration
 
 
 def tally_watched(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) -> Tallies:
-    "Of under three videos, each span counts as a video, so that blocks of time have an interval too."
-    truth, found = (table[table["video"].isin(list(watched))] for table in (truth, found))
-    truth, found = cut_to(watched, truth), cut_to(watched, found)
+    "The tallies of the `watched` time. With under three videos each span counts as one, so as to have an interval."
+    truth, found = (cut_to(watched, table[table["video"].isin(list(watched))]) for table in (truth, found))
     if len(watched) < 3 and sum(map(len, watched.values())) > len(watched):
         truth, found = (
-            table.assign(video=table["video"].astype(str) + " part " + (table["span"] + 1).astype(str))
-            for table in (truth, found)
+            table.assign(video=table["video"].astype(str) + " " + table["span"].astype(str)) for table in (truth, found)
         )
-        watched = {
-            f"{video} part {n}": span[None] for video, spans in watched.items() for n, span in enumerate(spans, 1)
-        }
+        watched = {f"{video} {n}": span[None] for video, spans in watched.items() for n, span in enumerate(spans)}
     return tally(truth, found, watched)
 
-# %% ../../nbs/metrics/protocols.ipynb #6937c060
+# %% ../../nbs/metrics/protocols.ipynb #5540ad0e
 def score_bouts(
     labels: Labels,
     found: pd.DataFrame,  # With or without scores
@@ -236,19 +232,18 @@ def score_bouts(
     protocol: str = "agreement",
     watched: Watched | None = None,  # By default, as the labels are marked
 ) -> dict[str, Any]:
-    "By one of the `LIST_PROTOCOLS`."
+    "The scores of a list of bouts on `videos`, by one of the `LIST_PROTOCOLS`."
     if "score" in found and is_long_list(found):
         raise InputError(
             f"The {protocol} protocol scores a list of bouts, and this is the long ranked list. Detect without --all."
         )
-    found = _on_videos(labels, found, videos, False)
-    found = found.assign(label=found["label"].map(_class_names(found["label"].unique(), labels)).astype(str))
+    found = _as_labelled(labels, found, videos, SEGMENT_PROTOCOLS["segments"])
     watched = scored_time(labels, found, videos, {}) if watched is None else watched
     if not (watched := {video: spans for video, spans in watched.items() if len(spans)}):
         raise InputError("None of the time of these videos was watched, so there is nothing to score.")
-    truth, result = truth_of(labels, watched), {"protocol": protocol, "videos": len(watched)}
-    if cut_to(watched, truth).empty:
-        raise InputError("No labelled action lies in the time that is scored.")
+    truth = truth_of(labels, watched)
+    result = {"protocol": protocol, "videos": len(watched)}
+    _require_actions(cut_to(watched, truth))
     if protocol == "agreement":
         return result | agreement(tally_watched(truth, found, watched))
     covered = sum(seconds_in(union(rows[["start", "end"]])) for _, rows in truth.groupby("video"))

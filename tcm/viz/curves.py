@@ -5,59 +5,57 @@
 # %% auto #0
 __all__ = ['plot_histories', 'plot_classes', 'plot_verdicts', 'plot_lengths']
 
-# %% ../../nbs/viz/curves.ipynb #a5603fd7
+# %% ../../nbs/viz/curves.ipynb #778b0657
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
 from .style import VERDICT_COLOURS, Picture, canvas, shorten
 
-# %% ../../nbs/viz/curves.ipynb #6f19474d
+# %% ../../nbs/viz/curves.ipynb #1c914326
 def plot_histories(histories: Mapping[str, pd.DataFrame], columns: Sequence[str] = ("loss",)) -> Picture:
     "A panel for each of the `columns` of `history.csv`, and a line for each run."
-    with canvas(3.6 * len(columns) + 1.4, 2.6, ncols=len(columns), squeeze=False) as (figure, panels):
-        for axes, column in zip(panels[0], columns):
+    with canvas(3.6 * len(columns) + 1.4, 2.6, ncols=len(columns)) as (figure, _):
+        for axes, column in zip(figure.axes, columns):
             lines = [axes.plot(history["epoch"], history[column], ".-")[0] for history in histories.values()]
             axes.set(xlabel="epoch", ylabel=column.replace("_", " "))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.locator_params("x", integer=True)
         figure.legend(lines, list(histories), loc="outside right center")
     return figure
 
-# %% ../../nbs/viz/curves.ipynb #6d486b12
+# %% ../../nbs/viz/curves.ipynb #9c93beb6
 def plot_classes(table: pd.DataFrame) -> Picture:
     "AP, precision and recall from `class_table`, best class first."
-    table, n_columns = table.sort_values("AP", ascending=False), min(3, math.ceil(len(table) / 30))
+    table = table.sort_values("AP", ascending=False)
+    n_columns = min(3, math.ceil(len(table) / 30))
     n_rows = math.ceil(len(table) / n_columns)
-    with canvas(5 + 2 * n_columns, 1 + 0.2 * n_rows, ncols=n_columns, squeeze=False) as (figure, panels):
-        for number, axes in enumerate(panels[0]):
+    with canvas(5 + 2 * n_columns, 1 + 0.2 * n_rows, ncols=n_columns) as (figure, _):
+        for number, axes in enumerate(figure.axes):
             part = table[number * n_rows : (number + 1) * n_rows]
-            rows = np.arange(len(part))
-            axes.barh(rows, part["AP"], color="C0", alpha=0.45, label="AP")
-            axes.plot(part["precision"], rows, "o", color="C1", markersize=6, label="precision")
-            axes.plot(part["recall"], rows, "x", color="black", markersize=5, label="recall")
-            axes.set_yticks(rows, [shorten(name) for name in part.index])
+            rows = range(len(part))
+            axes.barh(rows, part["AP"], alpha=0.45, label="AP")
+            axes.plot(part["precision"], rows, "oC1", label="precision")
+            axes.plot(part["recall"], rows, "xk", markersize=5, label="recall")
+            axes.set_yticks(rows, map(shorten, part.index))
             axes.set(xlim=(-3, 103), ylim=(n_rows - 0.4, -0.6), xlabel="percent")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
-# %% ../../nbs/viz/curves.ipynb #8820d967
+# %% ../../nbs/viz/curves.ipynb #11c4460c
 def plot_verdicts(verdicts: pd.Series) -> Picture:
     "How many detections are correct, and how many are each kind of false positive."
     counts = verdicts.value_counts(sort=False)
     with canvas(7, 1.8) as (figure, axes):
-        axes.bar_label(
-            axes.barh(list(counts.index), counts, color=[VERDICT_COLOURS[name] for name in counts.index]), padding=3
-        )
+        bars = axes.barh(list(counts.index), counts, color=counts.index.map(VERDICT_COLOURS))
+        axes.bar_label(bars, padding=3)
         axes.set(xlabel="detections", ylim=(len(counts) - 0.4, -0.6), xlim=(0, 1.1 * max(1, counts.max())))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.locator_params("x", integer=True)
     return figure
 
 
 def plot_lengths(table: pd.DataFrame) -> Picture:
-    "The table from `recall_by_length`."
+    "The percentage of actions found at each length, from `recall_by_length`."
     names = [
         f"{round(row.shortest, 2):g} to {round(row.longest, 2):g} s\n({row.actions} actions)"
         for row in table.itertuples()

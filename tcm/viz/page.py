@@ -25,22 +25,21 @@ from .style import Picture
 from .timeline import clock_time
 from .trust import plot_confusion_matrix, plot_totals
 
-# %% ../../nbs/viz/page.ipynb #3939f001
+# %% ../../nbs/viz/page.ipynb #5fc2649b
 def scored(truth: pd.DataFrame, found: pd.DataFrame, bouts: pd.DataFrame, watched: Watched) -> dict[str, Any]:
     "One section's numbers and pictures, on the `watched` time."
-    tallies, bouts = tally_watched(truth, bouts, watched), cut_to(watched, bouts).reset_index(drop=True)
+    tallies = tally_watched(truth, bouts, watched)
+    estimates = tallies.estimates()
+    bouts = cut_to(watched, bouts)
     truth, found = watched_only(truth, found, watched)
-    scores, intervals = tallies.scores(np.ones((1, len(tallies.names)))), tallies.intervals()
-    ranges = {
-        name: np.stack([own[0], *intervals.get(name, np.nan * own[[0, 0]])], axis=-1) for name, own in scores.items()
-    }
     table = class_table(truth, found, bouts).reindex(tallies.classes)
-    table["frame_f1"], table["kappa"] = (ranges[f"{name}_by_class"].tolist() for name in ("frame_f1", "kappa"))
-    table["labelled"], table["detected"] = tallies.times.sum(axis=0)[1:]
-    return ranges | {
+    for name in ("frame_f1", "kappa"):
+        table[name] = estimates[f"{name}_by_class"].tolist()
+    _, table["labelled"], table["detected"] = tallies.times.sum(axis=1)
+    return estimates | {
         "table": table,
         "videos": len(watched),
-        "units": len(tallies.names),
+        "units": len(tallies.seconds),
         "minutes": tallies.seconds.sum() / 60,
         "precision": 100 * table["hits"].sum() / len(bouts) if len(bouts) else None,
         "recall": 100 * table["hits"].sum() / len(truth),

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['COLOURS', 'PLAYER', 'timeline']
 
-# %% ../../nbs/viz/player.ipynb #19d260d4
+# %% ../../nbs/viz/player.ipynb #fd7d0221
 import math
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import to_hex
 
 from ..core.files import relative_path
 from ..io.labels.watched import Spans, complement, contains
@@ -21,10 +21,8 @@ from ..metrics.diagnosis import verdicts
 from .style import PALETTE, VERDICT_COLOURS
 from .timeline import clock_time, tick_step
 
-# %% ../../nbs/viz/player.ipynb #ab2f8811
-COLOURS = {"labelled": "#444444", "detected": to_hex(PALETTE[2])} | {
-    name: to_hex(own) for name, own in VERDICT_COLOURS.items()
-}
+# %% ../../nbs/viz/player.ipynb #80b04e2d
+COLOURS = {"labelled": "#444444", "detected": PALETTE[2]} | VERDICT_COLOURS
 
 
 def _bars(truth: pd.DataFrame, found: pd.DataFrame, watched: Spans) -> pd.DataFrame:
@@ -50,23 +48,20 @@ def _panel(bars: pd.DataFrame, unwatched: Spans, since: float, until: float) -> 
     shaded = [place(start, end) for start, end in unwatched if end > since and start < until]
     return {"since": since, "until": until, "lanes": lanes, "ticks": ticks, "shaded": shaded}
 
-# %% ../../nbs/viz/player.ipynb #5d619990
+# %% ../../nbs/viz/player.ipynb #490419fd
 def timeline(
     truth: pd.DataFrame, found: pd.DataFrame, watched: Spans, duration: float, *, video: Path | None, page: Path
 ) -> dict[str, Any]:
     "What `PLAYER` draws for one video. `found` and `truth` name it alike."
-    bars, path = _bars(truth, found, watched), video and relative_path(video, page.parent)
+    bars = _bars(truth, found, watched)
     typical = max(0.1, (bars["end"] - bars["start"]).median()) if len(bars) else duration
     edges = np.linspace(0, duration, min(24, math.ceil(duration / max(60, 100 * typical))) + 1)
     unwatched = complement(watched, duration) if len(watched) else watched
-    link = (
-        ""
-        if not path
-        else Path(path).as_uri()
-        if Path(path).is_absolute()
-        else "./" + quote(path, errors="surrogateescape")
-    )
-    return {"link": link, "panels": [_panel(bars, unwatched, *pair) for pair in zip(edges, edges[1:])]}
+    link = ""
+    if video:
+        path = relative_path(video, page.parent)
+        link = Path(path).as_uri() if Path(path).is_absolute() else "./" + quote(path, errors="surrogateescape")
+    return {"link": link, "panels": [_panel(bars, unwatched, *pair) for pair in pairwise(edges)]}
 
 # %% ../../nbs/viz/player.ipynb #043bde17
 _STYLE = """<style>

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['PALETTE', 'STYLE', 'VERDICT_COLOURS', 'shorten', 'Picture', 'canvas', 'diagram']
 
-# %% ../../nbs/viz/style.ipynb #123749f7
+# %% ../../nbs/viz/style.ipynb #3ca857b6
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import matplotlib
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-# %% ../../nbs/viz/style.ipynb #f3fda427
-PALETTE = [to_rgb(code) for code in ("#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc")]
-PALETTE += [to_rgb(code) for code in ("#ca9161", "#fbafe4", "#949494", "#ece133", "#56b4e9")]
+# %% ../../nbs/viz/style.ipynb #f12c0bea
+PALETTE = ["#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc", "#ca9161", "#fbafe4", "#949494", "#ece133", "#56b4e9"]
 STYLE: dict[Any, Any] = {
     **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "text.color", "xtick.color", "ytick.color"], "0.15"),
     "axes.axisbelow": True,
@@ -68,22 +68,28 @@ def canvas(width: float = 8, height: float = 3, **grid: Any) -> Iterator[tuple[P
         figure = Picture(figsize=(width, height), layout="constrained")
         yield figure, figure.subplots(**grid)
 
-# %% ../../nbs/viz/style.ipynb #7
+# %% ../../nbs/viz/style.ipynb #6186d5a3
 def diagram(boxes: dict[str, tuple[float, float, int]], chains: Sequence[Sequence[int]], width: float = 9) -> Picture:
     "`boxes` maps text to (column, row, colour). Each chain lists boxes, by position in `boxes`, to join with arrows."
     columns, rows, _ = zip(*boxes.values())
     with canvas(width, 0.8 * (max(rows) + 1)) as (figure, axes):
         drawn = []
         for text, (column, row, colour) in boxes.items():
-            frame = {"boxstyle": "round,pad=0.45", "facecolor": (*PALETTE[colour], 0.2), "edgecolor": PALETTE[colour]}
+            frame = {
+                "boxstyle": "round,pad=0.45",
+                "facecolor": to_rgba(PALETTE[colour], 0.2),
+                "edgecolor": PALETTE[colour],
+            }
             drawn.append(axes.text(column, row, text.split("#")[0], ha="center", va="center", bbox=frame))
         for chain in chains:
-            for source, target in zip(chain, chain[1:]):
-                ends = {"patchA": drawn[source].get_bbox_patch(), "patchB": drawn[target].get_bbox_patch()}
-                arrow = {"arrowstyle": "-|>", "color": "0.3", **ends}
-                axes.annotate(
-                    "", drawn[target].get_position(), drawn[source].get_position(), arrowprops=arrow, zorder=4
-                )
+            for source, target in pairwise(drawn[place] for place in chain):
+                arrow = {
+                    "arrowstyle": "-|>",
+                    "color": "0.3",
+                    "patchA": source.get_bbox_patch(),
+                    "patchB": target.get_bbox_patch(),
+                }
+                axes.annotate("", target.get_position(), source.get_position(), arrowprops=arrow, zorder=4)
         axes.set(xlim=(-0.5, max(columns) + 0.65), ylim=(max(rows) + 0.5, -0.5))
         axes.axis("off")
     return figure

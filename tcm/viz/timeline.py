@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['clock_time', 'tick_step', 'plot_timeline', 'plot_region']
 
-# %% ../../nbs/viz/timeline.ipynb #f35e29c5
+# %% ../../nbs/viz/timeline.ipynb #8cd585cb
 import math
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import FuncFormatter, MultipleLocator
+from matplotlib.ticker import MultipleLocator
 
 from ..io.region import Region
 from ..io.video import choose_tones, frames_at
 from ..metrics.diagnosis import verdicts
 from .style import PALETTE, VERDICT_COLOURS, Picture, canvas, shorten
 
-# %% ../../nbs/viz/timeline.ipynb #2f2da5ab
+# %% ../../nbs/viz/timeline.ipynb #a448d982
 def clock_time(seconds: float, _: Any = None) -> str:
     "As a video player would show it."
     minutes, rest = divmod(round(seconds, 1), 60)
@@ -34,20 +35,35 @@ def tick_step(seconds: float) -> float:
     return next((step for step in steps if step * 12 > seconds), 3600)
 
 
-def _draw_lanes(axes: Any, bars: pd.DataFrame, lanes: list[str], since: float, until: float) -> None:
-    for lane, label in enumerate(lanes):
-        axes.axhspan(lane - 0.5, lane + 0.5, color="0.96" if lane % 2 else "white", linewidth=0, zorder=0)
-        own = bars[bars["label"] == label]
-        widths = (own["end"] - own["start"]).clip(lower=(until - since) / 500)  # the briefest action stays visible
-        axes.barh(
-            lane + own["shift"], widths, 0.36, own["start"], color=list(own["colour"]), edgecolor="white", linewidth=0.3
-        )
+def _draw_lanes(axes: Any, bars: pd.DataFrame, most: int, since: float, until: float) -> None:
+    "One panel, with lanes for the `most` classes that last longest."
+    lengths = bars["end"] - bars["start"]
+    seconds = lengths.groupby(bars["label"]).sum()
+    lanes = seconds.nlargest(most).index.sort_values()
+    bars = bars.assign(width=lengths.clip(lower=(until - since) / 500))  # the briefest action stays visible
+    bars = bars[bars["label"].isin(lanes)]
+    places = lanes.get_indexer(bars["label"]) + bars["shift"]
+    axes.barh(places, bars["width"], 0.36, bars["start"], color=list(bars["colour"]), linewidth=0.3)
+    for lane in range(1, len(lanes), 2):
+        axes.axhspan(lane - 0.5, lane + 0.5, color="0.96", linewidth=0, zorder=0)
     axes.set_yticks(range(len(lanes)), map(shorten, lanes))
     axes.set(xlim=(since, until), ylim=(max(1, len(lanes)) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MultipleLocator(tick_step(until - since)))
-    axes.xaxis.set_major_formatter(FuncFormatter(clock_time))
+    axes.xaxis.set_major_formatter(clock_time)
+    if len(seconds) > most:
+        axes.set_xlabel(f"{len(seconds) - most} briefer classes are not shown", loc="right")
 
-# %% ../../nbs/viz/timeline.ipynb #02788a5b
+
+def _draw_thumbnails(axes: Any, video: Path, since: float, until: float) -> None:
+    "As many evenly spaced frames as fit across a panel."
+    height, width = frames_at(video, [0], 72).shape[1:3]
+    count = round(11 * height / width)
+    times = since + (np.arange(count) + 0.5) * (until - since) / count
+    pictures = frames_at(video, times, 72, tones=choose_tones([video]))
+    axes.imshow(np.hstack(list(pictures)), aspect="auto", interpolation="none")
+    axes.axis("off")
+
+# %% ../../nbs/viz/timeline.ipynb #652c901a
 def plot_timeline(
     truth: pd.DataFrame | None,  # One video's labels, if it has any
     found: pd.DataFrame,  # Its detections
@@ -55,45 +71,35 @@ def plot_timeline(
     video: str | Path | None = None,  # For a strip of thumbnails over each panel
     most_lanes: int = 30,  # In a panel. The classes that last longest are kept, and the rest are counted
 ) -> Picture:
-    "Truth against detections."
-    bars, colours = found.assign(shift=0.0, kind="detection"), {"detection": PALETTE[0]}
+    "One video's truth against its detections."
+    bars = found.assign(shift=0, kind="detection")
+    colours = {"detection": PALETTE[0]}
     if truth is not None:
         bars = pd.concat([truth.assign(shift=-0.2, kind="truth"), found.assign(shift=0.2, kind=verdicts(truth, found))])
-        colours = {"truth": (0.25, 0.25, 0.25), **VERDICT_COLOURS}
-    bars["colour"] = [colours[kind] for kind in bars["kind"]]
+        colours = {"truth": "0.25"} | VERDICT_COLOURS
+    bars["colour"] = bars["kind"].map(colours)
     duration = duration or max([1, *bars["end"]])
     edges = np.linspace(0, duration, min(12, math.ceil(duration / 620)) + 1)
-    shown = [bars[(bars["end"] > since) & (bars["start"] < until)] for since, until in zip(edges, edges[1:])]
-    totals = [(part["end"] - part["start"]).groupby(part["label"]).sum() for part in shown]
-    heights = [[0.8] * bool(video) + [0.24 * np.clip(len(total), 1, most_lanes)] for total in totals]
-    ratios = np.ravel(heights)
-    with canvas(10, ratios.sum() + 0.4 * len(shown) + 0.4, nrows=len(ratios), height_ratios=ratios, squeeze=False) as (
-        figure,
-        grid,
-    ):
-        for panels, part, total, since, until in zip(grid.reshape(len(shown), -1), shown, totals, edges, edges[1:]):
-            _draw_lanes(panels[-1], part, sorted(total.nlargest(most_lanes).index), since, until)
-            if len(total) > most_lanes:
-                panels[-1].set_xlabel(f"{len(total) - most_lanes} briefer classes are not shown", loc="right")
+    parts = {(since, until): bars[(bars["end"] > since) & (bars["start"] < until)] for since, until in pairwise(edges)}
+    heights = []
+    for part in parts.values():
+        lanes = 0.24 * np.clip(part["label"].nunique(), 1, most_lanes)
+        heights += [0.8, lanes] if video else [lanes]
+    with canvas(10, sum(heights) + 0.4 * len(edges), nrows=len(heights), height_ratios=heights) as (figure, _):
+        panels = iter(figure.axes)
+        for span, part in parts.items():
             if video:
-                height, width = frames_at(video, [0], 72).shape[1:3]
-                count = round(11 * height / width)
-                times = since + (np.arange(count) + 0.5) * (until - since) / count
-                pictures = frames_at(video, times, 72, tones=choose_tones([Path(video)]))
-                panels[0].imshow(np.hstack(list(pictures)), aspect="auto", interpolation="none")
-                panels[0].axis("off")
-        figure.legend(
-            handles=[Patch(color=colour, label=name) for name, colour in colours.items()],
-            loc="outside lower center",
-            ncols=6,
-        )
+                _draw_thumbnails(next(panels), Path(video), *span)
+            _draw_lanes(next(panels), part, most_lanes, *span)
+        handles = [Patch(color=colour, label=name) for name, colour in colours.items()]
+        figure.legend(handles=handles, loc="outside lower center", ncols=6)
     return figure
 
-# %% ../../nbs/viz/timeline.ipynb #dc44015f
-def plot_region(video: str | Path, region: Region) -> Picture:
+# %% ../../nbs/viz/timeline.ipynb #acf22815
+def plot_region(video: Path, region: Region) -> Picture:
     "The first frame of a `video`, with the `region` drawn on it."
     with canvas(4.5, 0.5 + 4 * min(1.2, region.frame_height / region.frame_width)) as (figure, axes):
-        (picture,) = frames_at(video, [0], 240, tones=choose_tones([Path(video)]))
+        (picture,) = frames_at(video, [0], 240, tones=choose_tones([video]))
         axes.imshow(picture, extent=(0, region.frame_width, region.frame_height, 0))
         axes.add_patch(Rectangle(region[:2], region.width, region.height, fill=False, color=PALETTE[1], linewidth=2))
     return figure

@@ -14,38 +14,40 @@ import pandas as pd
 from ..metrics.agreement import Tallies
 from .style import Picture, canvas, shorten
 
-# %% ../../nbs/viz/trust.ipynb #3fb7e75d
+# %% ../../nbs/viz/trust.ipynb #3e2e1000
 def plot_confusion_matrix(counts: pd.DataFrame, unit: str = "") -> Picture:
-    "True classes down, and predicted ones across."
+    "A square table of `counts`, with the true classes down and the predicted ones across."
     counts = counts.rename(index=shorten, columns=shorten)
-    fractions, side = counts.div(counts.sum(axis=1).clip(lower=1e-9), axis=0), min(12, 3 + 0.3 * len(counts))
+    size = len(counts)
+    fractions = counts.div(counts.sum(axis=1), axis=0).fillna(0)
+    side = min(12, 3 + 0.3 * size)
     with canvas(side + 0.5, side) as (figure, axes):
         axes.imshow(fractions, vmin=0, vmax=1, cmap="Blues", aspect="auto", interpolation="none")
-        for (row, column), count in np.ndenumerate(counts.to_numpy() if len(counts) <= 25 else []):
-            if round(count) or len(counts) <= 8:
+        for (row, column), count in np.ndenumerate(counts if size <= 25 else []):
+            if round(count) or size <= 8:
                 colour = "white" if fractions.iloc[row, column] > 0.6 else "0.15"
                 axes.text(column, row, f"{count:.0f}", ha="center", va="center", color=colour, in_layout=False)
-        named = slice(None, None, math.ceil(len(counts) / 60))  # no more names than there is room for
-        axes.set_xticks(range(counts.shape[1])[named], counts.columns[named], rotation=45, ha="right")
-        axes.set_yticks(range(len(counts))[named], counts.index[named])
+        named = range(0, size, math.ceil(size / 60))  # no more names than there is room for
+        axes.set_xticks(named, counts.columns[named], rotation=45, ha="right")
+        axes.set_yticks(named, counts.index[named])
         axes.set(xlabel="predicted", ylabel="true", title=unit)
     return figure
 
-# %% ../../nbs/viz/trust.ipynb #44bc04af
+# %% ../../nbs/viz/trust.ipynb #e219e16c
 def plot_totals(tallies: Tallies, most: int = 20) -> Picture:
     "Seconds of each class in each video, for the `most` classes that last longest."
-    shown = np.sort(np.argsort(-tallies.times[:, 1].sum(axis=0))[:most])
+    shown = np.sort(np.argsort(-tallies.times[1].sum(axis=0))[:most])
     columns = min(5, len(shown))
     rows = math.ceil(len(shown) / columns)
-    with canvas(0.5 + 1.9 * columns, 0.4 + 1.9 * rows, nrows=rows, ncols=columns, squeeze=False) as (figure, panels):
-        for axes, label in zip(panels.flat, shown):
-            true, found = tallies.times[:, 1:, label].T
+    with canvas(0.5 + 1.9 * columns, 0.4 + 1.9 * rows, nrows=rows, ncols=columns) as (figure, _):
+        for axes, label in zip(figure.axes, shown):
+            true, found = tallies.times[1:, :, label]
             top = 1.08 * max(true.max(), found.max(), 1)
             axes.plot([0, top], [0, top], color="0.75", linewidth=1)
             axes.plot(true, found, "o", markersize=4, alpha=0.75, clip_on=False)
             axes.set(title=shorten(tallies.classes[label], 20), xlim=(0, top), ylim=(0, top))
             axes.locator_params(nbins=3)
-        for axes in panels.flat[len(shown) :]:
+        for axes in figure.axes[len(shown) :]:
             axes.remove()
         figure.supxlabel("seconds labelled", size=9)
         figure.supylabel("seconds detected", size=9)
