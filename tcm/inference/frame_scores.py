@@ -12,27 +12,31 @@ import torch
 
 from .decode import Candidates, Decoding
 
-# %% ../../nbs/inference/frame_scores.ipynb #9b62f49d
+# %% ../../nbs/inference/frame_scores.ipynb #134f840f
 def anchor_support(found: Candidates) -> np.ndarray:
     "`(steps, classes)`, from 0 to 1."
-    changes = torch.zeros(len(found.step_classes) + 1, found.step_classes.shape[1], dtype=torch.float64)
-    starts, ends, cubes = *torch.from_numpy(found.anchors).T, torch.from_numpy(found.anchor_classes).double() ** 3
+    n_steps, n_classes = found.step_classes.shape
+    starts, ends = torch.from_numpy(found.anchors).T
+    cubes = torch.from_numpy(found.anchor_classes).double() ** 3
+    changes = cubes.new_zeros(
+        n_steps + 1, n_classes
+    )  # an anchor adds its cube at its start, and takes it off at its end
     totals = changes.index_add_(0, starts, cubes).index_add_(0, ends, -cubes).cumsum(0)[:-1]
     return (totals.clamp(min=0) ** (1 / 3)).tanh().float().numpy()
 
-# %% ../../nbs/inference/frame_scores.ipynb #1613ac6c
+# %% ../../nbs/inference/frame_scores.ipynb #3aeca10f
 def paint_scores(
     picks: pd.DataFrame, steps: np.ndarray, support: np.ndarray, centres: np.ndarray, decoding: Decoding
 ) -> np.ndarray:
     "`(centres, classes)` scores, at positions in model steps."
-    painted, picks = np.zeros((len(centres), steps.shape[1]), dtype=np.float32), picks.sort_values("score")
-    spans = np.searchsorted(centres, picks[["start", "end"]].to_numpy())
+    painted = np.zeros((len(centres), steps.shape[1]), np.float32)
+    picks = picks.sort_values("score")
+    spans = centres.searchsorted(picks[["start", "end"]])
     for label, (first, last), score in zip(picks["label"], spans, picks["score"]):  # the best is painted last
         painted[first:last, label] = score
     blend = decoding.blend if decoding.use_step_classes else 1
-    for label, column in enumerate(painted.T):
-        head, backing = (
-            np.interp(centres, np.arange(len(steps)) + 0.5, values[:, label]) for values in (steps, support)
-        )
-        column[:] = (1 - blend) * head + blend * ((column + backing) / 2 if decoding.use_anchor_classes else column)
+    step_centres = np.arange(len(steps)) + 0.5
+    for column, head, backing in zip(painted.T, steps.T, support.T):
+        anchors = (column + np.interp(centres, step_centres, backing)) / 2 if decoding.use_anchor_classes else column
+        column[:] = (1 - blend) * np.interp(centres, step_centres, head) + blend * anchors
     return painted

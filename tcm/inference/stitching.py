@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['window_hop', 'Average', 'merge_windows', 'score_stretch', 'Scan', 'find_actions']
 
-# %% ../../nbs/inference/stitching.ipynb #837d85cf
+# %% ../../nbs/inference/stitching.ipynb #8ed4a088
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -18,7 +18,7 @@ import torch
 from ..features import Features, Framing, count_steps
 from .decode import Candidates, Decoding, candidates, pick
 from .frame_scores import anchor_support
-from .long_actions import add_long_actions, run_pieces
+from .long_actions import LongRuns
 from ..mcmnet import MCMNet
 from ..norm_location import anchor_grid
 
@@ -31,61 +31,68 @@ def window_hop(window: int, longest: int, density: int | None) -> int:
     hops = range(max(1, 3 * window // 8 // spacing) * spacing, 0, -spacing)
     return next(hop for hop in hops if (starts % hop + ends - starts <= window).all())
 
-# %% ../../nbs/inference/stitching.ipynb #e258997e
+# %% ../../nbs/inference/stitching.ipynb #78f4e887
 class Average:
     "A weighted mean of each of `length` rows, built up from views of some of them."
 
     def __init__(self, length: int):
-        self.weights, self.totals = torch.zeros(length), list[torch.Tensor]()
+        self.weights = np.zeros(length, np.float32)
+        self.totals: list[torch.Tensor] = []
 
     def add(self, rows: np.ndarray, weight: np.ndarray, fields: Sequence[np.ndarray]) -> None:
+        weight = weight.astype(np.float32)
+        self.weights[rows] += weight
         self.totals = self.totals or [torch.zeros(len(self.weights), *field.shape[1:]) for field in fields]
-        for total, values in zip([self.weights, *self.totals], [weight, *((field.T * weight).T for field in fields)]):
-            total.index_add_(0, torch.from_numpy(rows), torch.from_numpy(values))
+        for total, field in zip(self.totals, fields):
+            total.index_add_(0, torch.from_numpy(rows), torch.from_numpy((field.T * weight).T))
 
     def means(self) -> list[np.ndarray]:
-        return [(total.numpy().T / self.weights.numpy()).T for total in self.totals]
+        return [(total.numpy().T / self.weights).T for total in self.totals]
 
 
 def merge_windows(windows: Iterable[tuple[int, Candidates]], anchors: np.ndarray, window: int) -> Candidates:
     "Average windows, each with its first step, onto the `anchors` of the whole stretch."
     n_steps = anchors.max()
-    keys = anchors @ [-1, n_steps + 1]  # they rise, since anchors are in order of their end and then of their length
+    key = [-1, n_steps + 1]  # it rises along the anchors, which are in order of their end and then of their length
+    keys = anchors @ key
     by_anchor, by_step = Average(len(anchors)), Average(n_steps)
     for first, seen in windows:
-        spans, steps = seen.anchors + first, np.arange(len(seen.start)) + first
-        # The stretch's own ends are no cuts.
-        left, right = first if first else -window, first + (window if first + window < n_steps else 2 * window)
+        left = first or -np.inf  # the stretch's own ends are no cuts
+        right = first + window if first + window < n_steps else np.inf
+        spans = first + seen.anchors
+        steps = first + np.arange(len(seen.start))
         of_anchors, of_steps = (
-            np.minimum(begin - left, right - end).clip(1e-6, window / 4).astype("f4")
-            for begin, end in (spans.T, (steps + 0.5, steps + 0.5))
+            np.minimum(start - left, right - end).clip(1e-6, window / 4) for start, end in (spans.T, [steps + 0.5] * 2)
         )
-        by_anchor.add(keys.searchsorted(spans @ [-1, n_steps + 1]), of_anchors, seen[1:5])
+        by_anchor.add(keys.searchsorted(spans @ key), of_anchors, seen[1:5])
         by_step.add(steps, of_steps, seen[5:])
     return Candidates(anchors, *by_anchor.means(), *by_step.means())
 
-# %% ../../nbs/inference/stitching.ipynb #767ba97f
+# %% ../../nbs/inference/stitching.ipynb #3d5cc144
+@torch.no_grad()
 def score_stretch(model: MCMNet, framing: Framing, features: Features, first: int, last: int) -> Candidates:
     "Averaged scores for the model steps from `first` to `last`."
-    window, stride, device = framing.window, framing.stride(features), next(model.parameters()).device
+    window = framing.window
+    length = last - first
+    stride = framing.stride(features)
+    device = next(model.parameters()).device
     longest = min(model.longest_anchor or window, window)
-    hop = window_hop(window, longest, model.anchor_density) if last - first > window else 1
-    starts = np.arange(0, max(1, last - first - window + hop), hop)
+    hop = window_hop(window, longest, model.anchor_density) if length > window else 1
+    starts = np.arange(0, max(1, length - window + hop), hop)
     values = np.concatenate([framing.cut(features, step * stride, stride)[0] for step in range(first, last, window)])
 
     def windows() -> Iterator[tuple[int, Candidates]]:
         for batch in np.array_split(starts, math.ceil(len(starts) / max(1, 2048 // window))):
             steps = batch[:, None] + np.arange(window)
-            inputs, mask = map(torch.from_numpy, (values.take(steps, axis=0, mode="clip"), steps < last - first))
-            with torch.no_grad():
-                output = model(inputs.to(device).mT, mask.to(device))
+            inputs = torch.as_tensor(values.take(steps, axis=0, mode="clip"), device=device)
+            output = model(inputs.mT, torch.as_tensor(steps < length, device=device))
             yield from zip(batch.tolist(), candidates(output))
 
     if len(starts) == 1:
         return next(windows())[1]
-    return merge_windows(windows(), anchor_grid(last - first, longest, model.anchor_density).numpy(), window)
+    return merge_windows(windows(), anchor_grid(length, longest, model.anchor_density).numpy(), window)
 
-# %% ../../nbs/inference/stitching.ipynb #9e3cf209
+# %% ../../nbs/inference/stitching.ipynb #82023f70
 class Scan(NamedTuple):
     "What is found in a whole video, in model steps."
 
@@ -104,24 +111,21 @@ def find_actions(
     keep_steps: bool,
 ) -> Scan:
     "Decode every stretch, and join the actions that are longer than any anchor."
-    n_steps, window = count_steps(len(features.values), framing.stride(features)), framing.window
-    longest, picks, pieces, steps, support = min(model.longest_anchor or window, window), [], [], [], []
+    window = framing.window
+    n_steps = count_steps(len(features.values), framing.stride(features))
+    runs = LongRuns(min(model.longest_anchor or window, window), decoding.touching)
+    picks, steps, support = [], [], []
     for begin in range(0, n_steps, 16 * window):
-        first, last = max(0, begin - window), min(n_steps, begin + 17 * window)
-        found, own = (
-            score_stretch(model, framing, features, first, last),
-            slice(begin - first, begin - first + 16 * window),
-        )
+        first = max(0, begin - window)
+        own = slice(begin - first, begin - first + 16 * window)
+        found = score_stretch(model, framing, features, first, min(n_steps, begin + 17 * window))
         table = pick(found, decoding, floor, class_free)
-        table = table[table["centre"].between(own.start, own.stop, inclusive="left")]
-        picks.append(table.assign(start=table["start"] + first, end=table["end"] + first).drop(columns="centre"))
+        table[["start", "end"]] += first
+        is_own = table.pop("centre").between(own.start, own.stop, inclusive="left")
+        picks.append(table[is_own])
         if decoding.use_step_classes and not class_free:
-            runs = run_pieces(found, decoding.touching, longest, own.start, own.stop)
-            pieces.append(runs.assign(start=runs["start"] + first, end=runs["end"] + first))
+            runs.add(found, first, own)
         if keep_steps:
             steps.append(found.step_classes[own])
             support.append(anchor_support(found)[own])
-    table = pd.concat(picks, ignore_index=True)
-    return Scan(
-        add_long_actions(table, pd.concat(pieces, ignore_index=True), longest) if pieces else table, steps, support
-    )
+    return Scan(runs.joined_with(pd.concat(picks, ignore_index=True)), steps, support)
