@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['step_pictures', 'SlidingDMT', 'Block', 'Encoder', 'encode_chunks', 'JoinedNet', 'ClipNet']
 
-# %% ../nbs/16_encoder.ipynb #c588fd5c
+# %% ../nbs/16_encoder.ipynb #dff5b6de
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class SlidingDMT(DMT):
     def forward(self, clips: Tensor) -> Tensor:
         return self.mix(clips)
 
-# %% ../nbs/16_encoder.ipynb #854373f3
+# %% ../nbs/16_encoder.ipynb #a72b2bc3
 def _convolution(in_channels: int, channels: int, kernel: int, stride: int) -> nn.Sequential:
     layer = nn.Conv2d(in_channels, channels, kernel, stride, padding=min(1, kernel // 2), bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(channels))
@@ -49,7 +49,8 @@ class Block(nn.Module):
 
     def __init__(self, in_channels: int, channels: int, stride: int, **settings: Any):
         super().__init__()
-        self.first, self.second = _convolution(in_channels, channels, 3, stride), _convolution(channels, channels, 3, 1)
+        self.first = _convolution(in_channels, channels, 3, stride)
+        self.second = _convolution(channels, channels, 3, 1)
         self.dmt = SlidingDMT(channels, 5, **settings)
         same = in_channels == channels and stride == 1
         self.shortcut = nn.Identity() if same else _convolution(in_channels, channels, 1, stride)
@@ -58,7 +59,7 @@ class Block(nn.Module):
         mixed = self.dmt(self.first(x).relu_().unflatten(0, (-1, n_steps))).flatten(0, 1)
         return (self.second(mixed) + self.shortcut(x)).relu_()
 
-# %% ../nbs/16_encoder.ipynb #5a27816a
+# %% ../nbs/16_encoder.ipynb #7f23e21f
 class Encoder(nn.Module):
     "`(batch, steps, 5, height, width)` pictures to `(batch, steps, channels)` features."
 
@@ -76,12 +77,14 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.zeros(5))
         self.register_buffer("std", torch.ones(5))
         self.stem = _convolution(5, encoder_widths[0], 6, 4).append(nn.ReLU(inplace=True))
-        self.blocks, side = nn.ModuleList(), frame_size // 4
-        for depth, (before, width) in enumerate(zip([encoder_widths[0], *encoder_widths], encoder_widths)):
+        self.blocks = nn.ModuleList()
+        side = frame_size // 4
+        for depth, (before, width) in enumerate(pairwise([encoder_widths[0], *encoder_widths])):
             stride = 2 if side > max(4, 14 >> depth) else 1
             self.blocks.append(Block(before, width, stride, gamma=gamma, **settings))
             side = -(-side // stride)
-        self.channels, self.norm = encoder_widths[-1], nn.BatchNorm1d(encoder_widths[-1])
+        self.channels = encoder_widths[-1]
+        self.norm = nn.BatchNorm1d(self.channels)
         # How many steps to each side a feature depends on: a kernel's history or its dilation, and the gate's one more.
         self.reach = len(self.blocks) * (max(2, settings.get("n_kernels", 2)) + 1)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -108,30 +111,34 @@ class Encoder(nn.Module):
     def forward(self, pictures: Tensor) -> Tensor:
         return self.norm(self.feature_maps(pictures).mean((2, 3))).unflatten(0, pictures.shape[:2])
 
-# %% ../nbs/16_encoder.ipynb #c740bcd9
+# %% ../nbs/16_encoder.ipynb #421eb9cf
 def encode_chunks(encoder: Encoder, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
     "`(steps, channels)` features, from consecutive chunks of `(steps, 5, height, width)` pictures."
-    held, given = list[Tensor](), 0  # the first `given` of the held steps are there only as context
+    held: list[Tensor] = []
+    given = 0  # so many of the held steps are there only as context
     for chunk in chain(chunks, [None]):
         pictures = torch.cat(held if chunk is None else [*held, chunk])
         ready = len(pictures) if chunk is None else max(given, len(pictures) - encoder.reach)
         if ready > given:
             yield encoder(pictures[None])[0, given:ready]
         first = max(0, ready - encoder.reach)
-        held, given = [pictures[first:]], ready - first
+        held = [pictures[first:]]
+        given = ready - first
 
-# %% ../nbs/16_encoder.ipynb #14accaf0
+# %% ../nbs/16_encoder.ipynb #0d357f67
 class JoinedNet(nn.Module):
     "`pictures` as for `Encoder`, and a mask, to MCMNet's `Output`."
 
     def __init__(self, encoder: Encoder, detector: MCMNet):
         super().__init__()
-        self.encoder, self.dropout, self.detector = encoder, nn.Dropout(0.1), detector
+        self.encoder = encoder
+        self.dropout = nn.Dropout(0.1)
+        self.detector = detector
 
     def forward(self, pictures: Tensor, mask: Tensor | None = None) -> Output:
         return self.detector(self.dropout(self.encoder(pictures)).mT, mask)
 
-# %% ../nbs/16_encoder.ipynb #ca228922
+# %% ../nbs/16_encoder.ipynb #ff3ea83d
 class ClipNet(nn.Module):
     "Classifies clips of shape `(batch, n_frames, 3, height, width)`, normalised by its `mean` and `std`."
 
@@ -139,7 +146,8 @@ class ClipNet(nn.Module):
 
     def __init__(self, n_classes: int, n_frames: int = 8, dropout: float = 0.1, **settings: Any):
         super().__init__()
-        self.n_frames, self.backbone = n_frames, Encoder(**settings)
+        self.n_frames = n_frames
+        self.backbone = Encoder(**settings)
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(self.backbone.channels, n_classes))
 
     def pictures(self, clips: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def brighten(pictures: np.ndarray, factor: float) -> np.ndarray:
     rows >>= 6
     return rows.clip(0, 255, out=rows).astype(np.uint8).reshape(pictures.shape)
 
-# %% ../nbs/17_joined.ipynb #67cbcaf1
+# %% ../nbs/17_joined.ipynb #44c5847a
 class FrameBatches(WindowBatches):
     "`(pictures, mask)` for `JoinedNet`, and `(segments, mask)` for `DetectionLoss`."
 
@@ -39,10 +39,13 @@ class FrameBatches(WindowBatches):
         self.jitter, self.mirrors = jitter, mirrors
 
     def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        (video, start, stride), window = self.placer(random), self.framing.window
-        values, steps = self.placer.features[video].values, (start + (np.arange(window) + 0.5) * stride).astype(int)
+        video, start, stride = self.placer(random)
+        window = self.framing.window
+        values = self.placer.features[video].values
+        steps = (start + (np.arange(window) + 0.5) * stride).astype(int)
         mask = np.arange(window) < count_steps(len(values) - start, stride)
-        segments, flip = segments_in(self.placer.segments[video], start, stride, window), False
+        segments = segments_in(self.placer.segments[video], start, stride, window)
+        flip = False
         if self.mirrors and random.random() < 0.5:
             mirrored = [self.mirrors[int(kind)] for kind in segments[:, 2]]
             if flip := None not in mirrored:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from .core.settings import Part, setting
 
-# %% ../nbs/14_clips.ipynb #49e4356d
+# %% ../nbs/14_clips.ipynb #d043e0fa
 class Sampling(Part):
     "The shape of what the model is shown."
 
@@ -36,44 +36,46 @@ class Sampling(Part):
         if self.span:
             first = int(np.ravel(phase)[0] * max(0, total - self.span))
             return np.minimum(first + np.arange(self.n_frames) * self.span // self.n_frames, total - 1)
-        positions = (
-            (np.arange(self.n_frames) + phase) * (total if self.whole else max(total, self.n_frames)) / self.n_frames
-        )
+        length = total if self.whole else max(total, self.n_frames)
+        positions = (np.arange(self.n_frames) + phase) * length / self.n_frames
         return np.minimum(positions.astype(int), total - 1)
 
     def training_frames(self, total: int, random: np.random.Generator) -> np.ndarray:
         if self.span or not self.whole:
             return self.frames(total, random.random(self.n_frames))
-        first, last = 0.1 * random.random(), 1 - 0.1 * random.random()
-        return (total * (first + (last - first) * (np.arange(self.n_frames) + random.random()) / self.n_frames)).astype(
-            int
-        )
+        first = 0.1 * random.random()
+        last = 1 - 0.1 * random.random()
+        places = np.arange(self.n_frames) + random.random()
+        return (total * (first + (last - first) * places / self.n_frames)).astype(int)
 
     def test_frames(self, total: int, n_clips: int) -> np.ndarray:
         "`(n_clips, n_frames)` frame numbers."
         phases = (np.arange(n_clips) + 0.5) / n_clips if self.span else (0.5 + np.arange(n_clips) / n_clips) % 1
         return np.stack([self.frames(total, phase) for phase in phases])
 
-# %% ../nbs/14_clips.ipynb #971d228a
+# %% ../nbs/14_clips.ipynb #f9a58b25
 def resized(frames: Tensor, size: int) -> Tensor:
     return functional.interpolate(frames, (size, size), mode="bilinear", antialias=True)
 
 
 def random_crop(frames: Tensor, size: int, random: np.random.Generator) -> Tensor:
     "The multi-scale crop of `(frames, 3, height, width)`."
-    scales, shape = np.array([1, 0.875, 0.75, 0.66]), np.array(frames.shape[2:])
+    scales = np.array([1, 0.875, 0.75, 0.66])
+    shape = np.array(frames.shape[2:])
     pairs = [(first, second) for first in range(4) for second in range(4) if abs(first - second) <= 1]
     height, width = (shape.min() * scales[random.choice(pairs)]).astype(int)
     top, left = random.integers(shape - (height, width) + 1)
     return resized(frames[..., top : top + height, left : left + width], size)
 
-# %% ../nbs/14_clips.ipynb #06933120
+# %% ../nbs/14_clips.ipynb #1076d9e0
 def jitter(pictures: np.ndarray, amount: float, random: np.random.Generator, flip: bool = False) -> np.ndarray:
     "`(frames, height, width, channels)` bytes, scaled by up to exp(`amount`) and shifted by up to half that fraction."
-    (count, height, width, channels), zoom = pictures.shape, random.uniform(-1, 1)
+    count, height, width, channels = pictures.shape
+    zoom = random.uniform(-1, 1)
 
     def picked(side: int) -> np.ndarray:
-        scale, shift = np.exp(amount * (0.75 * zoom + random.uniform(-0.25, 0.25))), amount * random.uniform(-0.5, 0.5)
+        scale = np.exp(amount * (0.75 * zoom + random.uniform(-0.25, 0.25)))
+        shift = amount * random.uniform(-0.5, 0.5)
         return ((np.arange(side) + 0.5 - side / 2) * scale + side * (0.5 + shift)).astype(int).clip(0, side - 1)
 
     places = picked(height)[:, None] * width + picked(width)[:: -1 if flip else 1]
@@ -95,10 +97,11 @@ def fixed_crops(frames: Tensor, size: int, n_crops: int) -> Tensor:
     corners = [(int((height - side) * place), int((width - side) * place)) for place in places]
     return torch.stack([frames[..., top : top + side, left : left + side] for top, left in corners])
 
-# %% ../nbs/14_clips.ipynb #9d9c0fda
+# %% ../nbs/14_clips.ipynb #1cee6f5e
 def testing_views(frames: np.ndarray, sampling: Sampling, n_crops: int = 1) -> Tensor:
     "`(frames, height, width, 3)` bytes, already scaled, to `(n_crops, frames, 3, side, side)`."
-    pictures, size = torch.from_numpy(frames).movedim(3, 1), sampling.size
+    pictures = torch.from_numpy(frames).movedim(3, 1)
+    size = sampling.size
     if sampling.whole:
         boxes = [slice(None), slice(None, size), slice(-size, None)][:n_crops]
         return torch.stack([resized(pictures[..., box, box], size) for box in boxes])

@@ -32,7 +32,7 @@ class Augmentation(Part):
     bias: float = setting(0.0, "The standard deviation of a number that is added throughout each channel", ge=0, le=2)
     exchange: bool = setting(False, "Exchange tracked animals at random")
 
-# %% ../nbs/12_windows.ipynb #1f3e4a2e
+# %% ../nbs/12_windows.ipynb #fdaa1a53
 def augment(values: Tensor, augmentation: Augmentation, random: np.random.Generator) -> Tensor:
     "Mix, shift and drop `(batch, steps, channels)` values."
     batch, steps, channels = values.shape
@@ -42,9 +42,8 @@ def augment(values: Tensor, augmentation: Augmentation, random: np.random.Genera
         values = values.lerp(values.roll(1, dims=0).flip(1), augmentation.mixing * fade)
     if augmentation.offset:
         multiples = torch.from_numpy(random.standard_normal((batch, 1, 1), dtype=np.float32))
-        values = values + augmentation.offset * multiples * values[:, random.integers(steps // 2), None].roll(
-            -1, dims=0
-        )
+        moments = values[:, random.integers(steps // 2), None].roll(-1, dims=0)
+        values = values + augmentation.offset * multiples * moments
     values = values + augmentation.bias * torch.from_numpy(random.standard_normal((batch, 1, channels), np.float32))
     kept = torch.from_numpy(random.random((batch, 1, channels)) >= augmentation.dropout)
     return values * (kept / (1 - augmentation.dropout))
@@ -62,15 +61,16 @@ def segments_in(segments: np.ndarray, start: float, stride: float, window: int) 
     times = ((segments[:, :2] - start) / stride).clip(0, window)
     return torch.from_numpy(np.column_stack([times, segments[:, 2]])[times[:, 1] > times[:, 0]]).float()
 
-# %% ../nbs/12_windows.ipynb #382fbba8
+# %% ../nbs/12_windows.ipynb #0013fb7e
 def draw_start(total: int, span: float, on: float | None, random: np.random.Generator) -> float:
     "For a window of `span` feature steps in a video of `total`."
-    start = (
-        random.uniform(-span / 4, max(0, total - 0.75 * span)) if on is None else on - random.uniform(0.1, 0.9) * span
-    )
+    if on is None:
+        start = random.uniform(-span / 4, max(0, total - 0.75 * span))
+    else:
+        start = on - random.uniform(0.1, 0.9) * span
     return max(0, min(start, total - span))
 
-# %% ../nbs/12_windows.ipynb #f2bcf020
+# %% ../nbs/12_windows.ipynb #eb668b00
 def _draw(odds: np.ndarray, random: np.random.Generator) -> int:
     "By cumulative `odds`."
     return int(np.searchsorted(odds, random.uniform(0, odds[-1])))
@@ -90,9 +90,11 @@ class Placer:
     ):
         self.features, self.framing, self.augmentation = features, framing, augmentation
         self.segments = {video: in_steps(rows, classes, features[video]) for video, rows in labels.groupby("video")}
-        self.videos, half = list(self.segments), (framing.step or 0) * framing.window / 2
-        lengths = [max(features[video].duration, half) if half else 1 for video in self.videos]
-        self.video_odds = np.cumsum(np.multiply(lengths, [weight(video) for video in self.videos]))
+        self.videos = list(self.segments)
+        half = (framing.step or 0) * framing.window / 2
+        self.video_odds = np.cumsum(
+            [weight(video) * (max(features[video].duration, half) if half else 1) for video in self.videos]
+        )
         self.actions = [(video, row[0]) for video, rows in self.segments.items() for row in rows]
         kinds = np.concatenate(list(self.segments.values()))[:, 2].astype(int)
         self.action_odds = np.cumsum(np.bincount(kinds)[kinds] ** -0.5 * [weight(video) for video, _ in self.actions])
@@ -103,21 +105,22 @@ class Placer:
             video, on = self.actions[_draw(self.action_odds, random)]
         else:
             video, on = self.videos[_draw(self.video_odds, random)], None
-        features, window = self.features[video], self.framing.window
+        features = self.features[video]
         stride = self.framing.stride(features) * math.exp(random.uniform(-1, 1) * self.augmentation.stretch)
-        start = draw_start(len(features.values), stride * window, on, random)
+        start = draw_start(len(features.values), stride * self.framing.window, on, random)
         if self.augmentation.stretch:  # even a video that fills no window meets the grid at a new phase
             start += random.random() * min(stride, len(features.values) / 4)
         return video, start, stride
 
-# %% ../nbs/12_windows.ipynb #7e8a1b01
+# %% ../nbs/12_windows.ipynb #6119c9a4
 class WindowBatches(Batches):
     "`length` batches of `size` windows: `(features, mask)` for `MCMNet`, and `(segments, mask)` for `DetectionLoss`."
 
     n_inputs = 2
 
     def __init__(self, placer: Placer, size: int, length: int):
-        self.placer, self.framing, self.size, self.length = placer, placer.framing, size, length
+        self.placer, self.size, self.length = placer, size, length
+        self.framing = placer.framing
 
     def window(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray, Tensor]:
         video, start, stride = self.placer(random)

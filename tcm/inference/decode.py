@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt
 from ..core.settings import Part, setting
 from ..mcmnet import Output
 
-# %% ../../nbs/07_decoding.ipynb #74049a64
+# %% ../../nbs/07_decoding.ipynb #c1a929ad
 class Candidates(NamedTuple):
     "One video's probabilities. The fields mean what those of `Output` do."
 
@@ -31,10 +31,11 @@ class Candidates(NamedTuple):
 
 
 def candidates(output: Output) -> list[Candidates]:
-    "For each video of the batch."
-    output, found = Output(*(tensor.detach().cpu() for tensor in output)), []
+    "The probabilities of each video of a batch."
+    output = Output(*(tensor.detach().cpu() for tensor in output))
     by_anchor = [output.confidence.sigmoid(), output.overlap.sigmoid(), output.shifts, output.anchor_classes.sigmoid()]
     by_step = [output.start.sigmoid(), output.end.sigmoid(), output.step_classes.sigmoid().mT]
+    found = []
     for row, real in enumerate(output.anchor_mask.numpy()):
         anchors = output.anchors.numpy()[real]
         own = [tensor.numpy()[row, real] for tensor in by_anchor]
@@ -74,16 +75,21 @@ def rank(found: Candidates, decoding: Decoding, class_free: bool = False) -> np.
     totals = np.pad(found.step_classes.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
     return paper * (totals[ends] - totals[starts]) / (ends - starts)[:, None]
 
-# %% ../../nbs/07_decoding.ipynb #059189ec
+# %% ../../nbs/07_decoding.ipynb #fd092b6d
 def soft_nms(
     segments: np.ndarray, scores: np.ndarray, sigma: float, most: int, floor: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     "The rows of up to `most` picks, best first, and their lowered scores, all above `floor`."
     rows = np.flatnonzero(scores > floor)
     rows = rows[segments[rows, 0].argsort(kind="stable")]
-    (starts, ends), scores, picks, kept = segments[rows].T.copy(), scores[rows].astype(float), [], list[float]()
-    lengths, reach = (ends - starts).clip(min=1e-12), np.maximum.accumulate(ends)
-    while len(kept) < min(most, len(rows)) and scores[best := scores.argmax()] > floor:
+    starts, ends = segments[rows].T.copy()
+    scores = scores[rows].astype(float)
+    lengths = (ends - starts).clip(min=1e-12)
+    reach = np.maximum.accumulate(ends)
+    picks, kept = [], []
+    for _ in range(min(most, len(rows))):
+        if scores[best := scores.argmax()] <= floor:
+            break
         picks.append(best)
         kept.append(scores[best])
         near = slice(reach.searchsorted(starts[best]), starts.searchsorted(ends[best]))  # no other can overlap it
@@ -92,18 +98,18 @@ def soft_nms(
         scores[best] = -1
     return rows[picks], np.array(kept)
 
-# %% ../../nbs/07_decoding.ipynb #17d29204
+# %% ../../nbs/07_decoding.ipynb #d9dd26e4
 FLOOR = 0.003  # Lower scores add nothing to mAP
 
 
 def pick(found: Candidates, decoding: Decoding, floor: float = FLOOR, class_free: bool = False) -> pd.DataFrame:
     "The `label` (a class's number), `start`, `end` and `score` of each pick, and the `centre` of its anchor."
-    lengths, ranked = np.diff(found.anchors, axis=1), rank(found, decoding, class_free)
-    segments = found.anchors + found.shifts.clip(-0.45, 0.45) * lengths * decoding.use_shifts
+    segments = found.anchors + found.shifts.clip(-0.45, 0.45) * np.diff(found.anchors) * decoding.use_shifts
     most = max(100, len(found.start) // 3)
-    picks = [soft_nms(segments, scores, decoding.sigma, most, floor) for scores in ranked.T]
+    picks = [soft_nms(segments, scores, decoding.sigma, most, floor) for scores in rank(found, decoding, class_free).T]
     rows, scores = map(np.concatenate, zip(*picks))
-    labels, (starts, ends) = np.repeat(np.arange(len(picks)), [len(own) for own, _ in picks]), segments[rows].T
+    labels = np.arange(len(picks)).repeat([len(own) for own, _ in picks])
+    starts, ends = segments[rows].T
     centres = found.anchors[rows].mean(axis=1)
     return pd.DataFrame({"label": labels, "start": starts, "end": ends, "score": scores, "centre": centres})
 

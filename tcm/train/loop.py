@@ -32,7 +32,7 @@ with warnings.catch_warnings():
     from fastai.learner import Learner, Metric, ValueMetric  # noqa: F401
     from fastai.optimizer import OptimWrapper
 
-# %% ../../nbs/11_loop.ipynb #16be1f7a
+# %% ../../nbs/11_loop.ipynb #858d07ae
 class Schedule(Part):
     "How long to train, and how."
 
@@ -52,11 +52,10 @@ class Schedule(Part):
         if self.drops is None:
             return self.learning_rate * float(np.interp(done, [0, 0.1, 1], [0.04, 1, 0]))
         epoch = int(done * self.epochs + 1e-9)
-        return self.learning_rate * 0.1 ** (
-            epoch if self.drops == "every" else int(np.sum(np.array(self.drops) <= epoch))
-        )
+        n_drops = epoch if self.drops == "every" else int(np.less_equal(self.drops, epoch).sum())
+        return self.learning_rate * 0.1**n_drops
 
-# %% ../../nbs/11_loop.ipynb #f8c4bdd8
+# %% ../../nbs/11_loop.ipynb #f0b58485
 class ScaledOptimizer(OptimWrapper):
     "`parameters` are pairs of a tensor and its fraction of the learning rate."
 
@@ -64,7 +63,8 @@ class ScaledOptimizer(OptimWrapper):
         members: dict[tuple[float, bool], list[Tensor]] = {}
         for parameter, fraction in parameters:
             members.setdefault((fraction, parameter.ndim > 1), []).append(parameter)
-        self.factors, groups = list(members), [{"params": own} for own in members.values()]
+        self.factors = list(members)
+        groups = [{"params": own} for own in members.values()]
         kinds: dict[str, Any] = {
             "adamw": torch.optim.AdamW,
             "muon": Muon,
@@ -101,7 +101,7 @@ class Autocast(Callback):
             self.context.__exit__(None, None, None)
         self.context = None
 
-# %% ../../nbs/11_loop.ipynb #e2e6525a
+# %% ../../nbs/11_loop.ipynb #56b6c875
 class Epochs(Callback):
     "Reseed before each epoch, and record it afterwards."
 
@@ -109,8 +109,11 @@ class Epochs(Callback):
     total: list[Tensor]
 
     def before_train(self) -> None:
-        batches, searching = self.dls.train.dataset, hasattr(self.learn, "lr_finder")
-        batches.epoch, self.total = len(self.history) + self.epoch * searching, []
+        self.total = []
+        batches = self.dls.train.dataset
+        batches.epoch = len(self.history)
+        if hasattr(self.learn, "lr_finder"):  # its epochs are not in the history
+            batches.epoch += self.epoch
         torch.manual_seed(hash((batches.seed, batches.epoch, batches.rank)))
 
     def after_backward(self) -> None:
@@ -134,7 +137,7 @@ def _loaders(train: Batches, valid: Batches | None) -> DataLoaders:
     both.n_inp = train.n_inputs
     return both
 
-# %% ../../nbs/11_loop.ipynb #12e4f732
+# %% ../../nbs/11_loop.ipynb #e39bb99d
 class ScheduledLearner(Learner):
     "`fraction_of` gives a parameter's fraction of the learning rate, from its name."
 
@@ -149,7 +152,9 @@ class ScheduledLearner(Learner):
         cbs: Any = None,
         fraction_of: Callable[[str], float] = lambda name: 1.0,
     ):
-        self.history, self.schedule, train.seed = list[dict[str, float]](), schedule, schedule.seed
+        self.history: list[dict[str, float]] = []
+        self.schedule = schedule
+        train.seed = schedule.seed
         own = [BnFreeze(), Autocast(), Epochs()]
         own += [GradientClip(schedule.max_norm)] if schedule.max_norm else []
         super().__init__(

@@ -30,7 +30,7 @@ def matrix_shape(weight: Tensor) -> tuple[int, int]:
     rows = weight.shape[:2].numel() if weight.ndim == 3 and len(weight) < weight.shape[2] else len(weight)
     return rows, weight.numel() // rows
 
-# %% ../../nbs/10_muon.ipynb #7683ae0c
+# %% ../../nbs/10_muon.ipynb #c4e13319
 class Muon(torch.optim.AdamW):
     "Muon for matrices of at least 16 by 16, and AdamW for the rest."
 
@@ -42,9 +42,10 @@ class Muon(torch.optim.AdamW):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             self.state[weight].setdefault("step", torch.zeros(())).add_(1)  # AdamW's `load_state_dict` needs one
             weight.grad = None
-        momenta, (rows, columns) = [self.state[weight]["momentum"] for weight in weights], matrix_shape(weights[0])
+        momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 0.1)
         torch._foreach_lerp_(gradients, momenta, 0.9)  # Nesterov's look ahead
+        rows, columns = matrix_shape(weights[0])
         stack = torch.stack(gradients).reshape(-1, rows, columns)
         steps = orthogonalise(stack) if rows <= columns else orthogonalise(stack.mT).mT
         steps = steps.to(stack.dtype).reshape(-1, *weights[0].shape)
