@@ -107,16 +107,16 @@ def test_a_video_keeps_its_own_clock(tmp_path, detector, values):
 
 def test_messages_name_the_file(tmp_path, detector):
     np.save(tmp_path / "wide.npy", np.zeros((50, 30)))
-    with pytest.raises(InputError, match=r"wide.npy has the shape \(50, 30\), but 24 channels"):
+    with pytest.raises(InputError, match=r"wide.npy: it has the shape \(50, 30\), but 24 channels"):
         detector.detect(tmp_path)
-    with pytest.raises(InputError, match="wide.npy has no known rate"):
+    with pytest.raises(InputError, match="wide.npy: it has no known rate"):
         FeatureSet.open(tmp_path, channels=30)
     np.savez(tmp_path / "wide.npz", np.zeros((50, 30)))
     with pytest.raises(InputError, match="same name"):
         detector.detect(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["float16.npy", "a.npz", "a.pt", "pandas.csv", "a.h5"])
+@pytest.mark.parametrize("name", ["float16.npy", "unit_axes.npy", "a.npz", "a.pt", "pandas.csv", "a.h5"])
 def test_a_set_larger_than_memory_is_parsed_once_and_then_mapped(tmp_path, values, name):
     WRITERS[name](tmp_path / name, values)
     np.save(tmp_path / "other.npy", values[:99])
@@ -124,7 +124,9 @@ def test_a_set_larger_than_memory_is_parsed_once_and_then_mapped(tmp_path, value
     if not name.endswith(".npy"):
         (tmp_path / name).unlink()
     assert not features.in_memory and all(isinstance(video.values, np.memmap) for video in features.values())
-    np.testing.assert_allclose(max((video.values for video in features.values()), key=len), values, atol=0.01)
+    mapped = max((video.values for video in features.values()), key=len)
+    np.testing.assert_allclose(mapped, values, atol=0.01)
+    assert (Path(mapped.filename).name == name) == name.endswith(".npy")  # which is never copied
 
 
 def timed(values, rate, **counters):
@@ -245,7 +247,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_several_rows_for_a_frame_are_refused(tmp_path, layout):
     (tmp_path / "a.csv").write_text(LAYOUTS[layout](two_people()))
-    with pytest.raises(InputError, match="a.csv row .* comes twice"):
+    with pytest.raises(InputError, match="a.csv: row .* comes twice"):
         FeatureSet.open(tmp_path, rate=10)
 
 
@@ -282,7 +284,7 @@ def test_data_that_goes_unused_is_named_and_nothing_else(tcm, tmp_path, run, val
         said = " ".join(" ".join(tcm(*arguments)[1:]).split())
         assert named in said and "and not pupil" in said
     assert list(find_inputs([folder / "a.npz", folder / "found.videos.csv"])) == ["a"]
-    with pytest.raises(InputError, match="c.mat is not a format that tcm reads"):
+    with pytest.raises(InputError, match="c.mat: it is not a format that tcm reads"):
         FeatureSet.open(folder / "c.mat", rate=5)
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['lost_animals', 'with_missing', 'visible', 'visible_parts']
 
-# %% ../../nbs/io/missing.ipynb #4c3c0cfe
+# %% ../../nbs/io/missing.ipynb #5b2d30fb
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,17 +18,17 @@ from .footage import LONGEST_LOSS
 from .labels.watched import Spans, complement, union
 from .pose_files import is_pose
 
-# %% ../../nbs/io/missing.ipynb #cb532124
+# %% ../../nbs/io/missing.ipynb #fec20f65
 def lost_animals(values: np.ndarray, columns: Sequence[str] = ()) -> np.ndarray:
-    "`(steps, animals)` flags. Features that are no tracker's count as one animal."
+    "`(steps, animals)` flags for `(steps, channels)` values. Features that are no tracker's count as one animal."
     if not is_pose(columns):
-        lost = np.isnan(values[:, 0]) if values.ndim == 2 else np.zeros(len(values), bool)
-        lost[lost] = np.isnan(values[lost]).all(axis=-1) if lost.any() else False
+        lost = np.isnan(values[:, 0])  # so that most of a long file need not be read
+        lost[lost] = np.isnan(values[lost]).all(axis=1)
         return lost[:, None]
-    channels: dict[str, list[int]] = {}
+    channels = defaultdict(list)
     for channel, name in enumerate(columns):
         if not name.endswith("/confidence"):
-            channels.setdefault(name.split("/")[0], []).append(channel)
+            channels[name.split("/")[0]].append(channel)
     if len(channels) > 1:
         channels.pop("single", None)  # DeepLabCut's name for the things that belong to no animal
     unknown = np.isnan(values) | (values == 0)  # some trackers write zeros
@@ -40,12 +41,12 @@ def with_missing(features: Features, lost: np.ndarray) -> Features:
     for flags in lost.T:
         edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
         times = features.clock.seconds(edges)
-        stretches += times[times[:, 1] - times[:, 0] > LONGEST_LOSS].tolist()
+        stretches.extend(times[times[:, 1] - times[:, 0] > LONGEST_LOSS])
         if flags.all():
             stretches.append([0, features.duration])
-    return replace(features, missing=union(np.array(stretches).clip(0, features.duration)).tolist())
+    return replace(features, missing=union(np.clip(stretches, 0, features.duration)).tolist())
 
-
+# %% ../../nbs/io/missing.ipynb #7c5baa28
 def visible(features: Features) -> Spans:
     "The time that is not missing."
     return complement(union(np.array(features.missing)), features.duration)
@@ -55,10 +56,11 @@ def visible_parts(given: Features, prepared: Features) -> dict[tuple[float, floa
     "For each visible span of `given`, the steps of `prepared` that lie wholly inside it, on the video's own clock."
     if not given.missing:
         return {(0, prepared.duration): prepared}
-    clock, parts = prepared.clock, {}
+    clock = prepared.clock
+    parts = {}
     for start, end in visible(given).tolist():
         first = max(0, math.ceil(clock.steps(start) - 1e-6))
-        last = len(prepared.values) if end == given.duration else math.floor(clock.steps(end) + 1e-6)
-        if len(values := prepared.values[first : max(first, last)]):
+        last = None if end == given.duration else max(0, math.floor(clock.steps(end) + 1e-6))
+        if len(values := prepared.values[first:last]):
             parts[start, end] = Features(values, Clock(clock.rate, clock.seconds(first)), end)
     return parts

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['LOST', 'Column', 'tracks', 'is_pose', 'line_up', 'table_tracks', 'holds_tracks', 'read_tracks', 'array_tracks']
 
-# %% ../../nbs/io/pose_files.ipynb #b7c00eea
+# %% ../../nbs/io/pose_files.ipynb #fdae028f
 import io
 import json
 import math
 import pickle
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,231 +20,229 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing
-from .feature_tables import Stored
+from .feature_tables import Headers, Stored, as_numbers
 from .names import name_key
 
-# %% ../../nbs/io/pose_files.ipynb #23c7a6d9
+# %% ../../nbs/io/pose_files.ipynb #0d224c76
 LOST = 0.1
-_FILLED = np.float32(0.01)
-Column = tuple[str, str, str]  # An animal, a point, and `x`, `y`, `z` or `confidence`
+Column = tuple[str, ...]  # An animal, a point, and an axis
 _AXES = {"x": "x", "y": "y", "z": "z", "likelihood": "confidence", "score": "confidence", "confidence": "confidence"}
 
 
-def _on_frames(source: object, frames: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    if not (np.isfinite(frames) & (frames >= 0) & (frames % 1 == 0)).all() or len(np.unique(frames)) < len(frames):
-        raise InputError(f"{source}: each row needs a frame number of its own.")
-    frames = frames.astype(np.int64)
-    every = max(1, int(np.gcd.reduce(frames - frames.min())))
-    n_steps = int(frames.max()) // every + 1
-    check_limit(str(source), "steps", n_steps)
-    check_limit(str(source), "values in a pose file", n_steps * values.shape[1])
-    placed = np.full((n_steps, values.shape[1]), np.nan, np.float32)
-    placed[frames // every] = values
-    notes = [f"there is a row every {every} frames, and --rate counts rows."] * (every > 1)
-    return placed, notes + [f"{n_steps - len(frames):,} frames have no row, and are missing values."] * (
-        n_steps > len(frames)
-    )
-
-# %% ../../nbs/io/pose_files.ipynb #468d1117
-def _were_filled(likelihoods: np.ndarray) -> np.ndarray:
-    "Which points bear the mark of DeepLabCut's spline filter."
-    hundredths = np.arange(2, 10, dtype=np.float32) / 100
-    rounded = np.isin(hundredths, likelihoods[likelihoods < LOST]).sum() > 2
-    return (likelihoods == _FILLED) & ~rounded
+def _select(values: np.ndarray, own: Sequence[Column], wanted: Iterable[Column]) -> np.ndarray:
+    "The `wanted` columns of `values`, whose columns are `own`. One that it lacks is NaN."
+    places = {column: number for number, column in enumerate(own)}
+    padded = np.pad(values, [(0, 0), (0, 1)], constant_values=np.nan)
+    return padded[:, [places.get(column, -1) for column in wanted]]
 
 
-def _name_unused(stored: Stored, names: Sequence[str]) -> Stored:
-    "Note the columns of a tracker's table that hold data, but no point."
-    if names:
-        stored.notes.append(f"{listing(names)} is no position or confidence of a point, and is not used.")
-    return stored
+def _every_frame(table: pd.DataFrame, width: int, notes: list[str]) -> pd.DataFrame:
+    "`table`, whose index is frame numbers, with a row for each step from 0. Each step will have `width` channels."
+    if table.index.has_duplicates or ((table.index < 0) | (table.index % 1 != 0)).any():
+        raise InputError("each row needs a frame number of its own.")
+    frames = table.index.to_numpy(int)
+    every = np.gcd.reduce(np.diff(frames)) or 1
+    steps = range(frames[0] % every, frames.max() + 1, every)
+    check_limit("it", "steps", len(steps))
+    check_limit("it", "values in a pose file", len(steps) * width)
+    if every > 1:
+        notes.append(f"there is a row every {every} frames, and --rate counts rows.")
+    if absent := len(steps) - len(frames):
+        notes.append(f"{absent:,} frames have no row, and are missing values.")
+    return table.reindex(steps)
 
-# %% ../../nbs/io/pose_files.ipynb #8591ac61
-def tracks(
-    source: object, frames: np.ndarray, columns: Sequence[Column], values: np.ndarray, deeplabcut: bool = False
-) -> Stored:
-    "From a tracker's rows. Every point gets each axis that any has, and other columns are named and left out."
-    others = [n for n, (*_, axis) in enumerate(columns) if axis not in _AXES and np.isfinite(values[:, n]).any()]
-    named = {(animal, point, _AXES[axis]): n for n, (animal, point, axis) in enumerate(columns) if axis in _AXES}
-    points = [(animal, point) for animal, point, axis in named if axis == "x"]
-    axes = [axis for axis in ("x", "y", "z", "confidence") if any(axis == own for *_, own in named)]
-    if "y" not in axes or not points or not len(frames) or len(named) < sum(axis in _AXES for *_, axis in columns):
-        raise InputError(f"{source} needs rows of frames, and one x and one y for each point.")
-    values = np.column_stack([values, np.full(len(values), np.nan, np.float32)])  # for a column that is absent
-    values, notes = _on_frames(
-        source, frames, values[:, [named.get((*point, axis), -1) for point in points for axis in axes]]
-    )
-    by_point = values.reshape(len(values), len(points), -1)
-    lost = (by_point[..., -1] < LOST) & np.isfinite(by_point[..., 0]) & ("confidence" in axes)
-    if deeplabcut and (filled := lost & _were_filled(by_point[..., -1])).any():
+# %% ../../nbs/io/pose_files.ipynb #2d3de591
+def _blank_lost(stored: Stored, n_axes: int, deeplabcut: bool) -> None:
+    "Make the points of low confidence missing. Each has `n_axes` channels, and the last is its confidence."
+    points = stored.values.reshape(-1, n_axes)
+    confidence = points[:, -1]
+    lost = (confidence < LOST) & np.isfinite(points[:, 0])
+    filled = lost & (confidence == 0.01)
+    rounded = np.isin(np.arange(2, 10, dtype=np.float32) / 100, confidence[confidence < LOST]).sum() > 2
+    if deeplabcut and filled.any() and not rounded:
         lost &= ~filled
-        notes.append("its points of likelihood 0.01 are taken for gaps that DeepLabCut filled, and are kept.")
-    by_point[lost, :-1] = np.nan
+        stored.notes.append("its points of likelihood 0.01 are taken for gaps that DeepLabCut filled, and are kept.")
+    points[lost, :-1] = np.nan
     if lost.any():
-        notes.append(
+        stored.notes.append(
             f"up to {10 * math.ceil(10 * lost.mean())}% of its points have a confidence under {LOST}, and are missing."
         )
-    names = ["/".join(name_key(part).replace("/", "|") for part in (*point, axis)) for point in points for axis in axes]
-    unused = [".".join(filter(None, columns[n])) for n in others]
-    return _name_unused(Stored(values, names, notes=notes), unused)
+
+# %% ../../nbs/io/pose_files.ipynb #0d0531cf
+def tracks(table: pd.DataFrame, columns: Iterable[Column], deeplabcut: bool = False) -> Stored:
+    "From a `table` of numbers, whose index is the frame numbers. Every point gets each axis that any has."
+    own = [(animal, point, _AXES[axis]) for animal, point, axis in columns]
+    present = {column[2] for column in own}
+    axes = [axis for axis in ("x", "y", "z", "confidence") if axis in present]
+    wanted = [(animal, point, axis) for animal, point, first in own if first == "x" for axis in axes]
+    if "y" not in axes or not wanted or table.empty or len(set(own)) < len(own):
+        raise InputError("it needs rows of frames, and one x and one y for each point.")
+    names = ["/".join(name_key(part).replace("/", "|") for part in column) for column in wanted]
+    notes: list[str] = []
+    values = _every_frame(table, len(names), notes).to_numpy(np.float32)
+    stored = Stored(np.ascontiguousarray(_select(values, own, wanted)), names, notes)
+    if "confidence" in axes:
+        _blank_lost(stored, len(axes), deeplabcut)
+    return stored
 
 
 def is_pose(columns: Sequence[str]) -> bool:
     "Whether these channels are those of `tracks`. No other table's names have a slash."
     return bool(columns) and "/" in columns[0]
 
-# %% ../../nbs/io/pose_files.ipynb #48550a9c
-def line_up(source: object, stored: Stored, expected: Sequence[str]) -> Stored:
-    "`stored` with the `expected` channels, in their order."
-    own, wanted = (list(dict.fromkeys(name.split("/")[0] for name in names)) for names in (stored.columns, expected))
-    if len(own) > len(wanted):
+# %% ../../nbs/io/pose_files.ipynb #306fe6d9
+def _distinct(columns: Iterable[Column], part: int) -> list[str]:
+    "The animals (`part` 0) or the points (1) of `columns`, each once and in order."
+    return list(dict.fromkeys(column[part] for column in columns))
+
+
+def line_up(stored: Stored, expected: Sequence[str]) -> None:
+    "Give `stored` the `expected` channels, in their order."
+    own, wanted = ([tuple(name.split("/")) for name in names] for names in (stored.columns, expected))
+    animals, known = _distinct(own, 0), _distinct(wanted, 0)
+    if len(animals) > len(known):
         raise InputError(
-            f"{source} has {len(own)} animals ({listing(own)}), and {len(wanted)} were expected. "
+            f"it has {len(animals)} animals ({listing(animals)}), and {len(known)} were expected. "
             "If one animal's track is in pieces, join them in the tracker."
         )
-    strangers = [animal for animal in own if animal not in wanted]
-    renamed = dict(zip(strangers, (animal for animal in wanted if animal not in own)))
-    parts = (name.split("/", 1) for name in stored.columns)
-    places = {f"{renamed.get(animal, animal)}/{rest}": n for n, (animal, rest) in enumerate(parts)}
-    absent = [animal for animal in wanted if animal not in (*own, *renamed.values())]
-    needed = [name for name in expected if name.split("/")[0] not in absent and not name.endswith("/confidence")]
-    if lacking := [name for name in needed if name not in places]:
-        points = (dict.fromkeys(name.split("/")[1] for name in names) for names in (lacking, stored.columns))
-        raise InputError("{} lacks the point {}. It has {}.".format(source, *map(listing, points)))
-    notes = [f"its animal '{animal}' is taken for '{other}'." for animal, other in renamed.items()]
-    notes += [f"it has no animal {listing(absent)}, whose points are missing."] * bool(absent)
-    if extra := sorted({name.split("/", 1)[1] for name in places.keys() - set(expected)}):
-        notes.append(f"{listing(extra)} is not in the run or the other files, and is left out.")
-    notes += ["it has no confidences, which are missing values."] * (
-        expected[-1].endswith("/confidence") > stored.columns[-1].endswith("/confidence")
-    )
-    values = np.column_stack([stored.values, np.full(len(stored.values), np.nan, np.float32)])
-    order = [places.get(name, -1) for name in expected]
-    return replace(stored, values=values[:, order], columns=list(expected), notes=stored.notes + notes)
+    absent = [animal for animal in known if animal not in animals]
+    renamed = {animal: absent.pop(0) for animal in animals if animal not in known}
+    own = [(renamed.get(animal, animal), point, axis) for animal, point, axis in own]
+    lacking = {point for animal, point, axis in set(wanted) - set(own) if animal not in absent and axis != "confidence"}
+    if lacking:
+        raise InputError(f"it lacks the point {listing(sorted(lacking))}. It has {listing(_distinct(own, 1))}.")
+    stored.notes += [f"its animal '{animal}' is taken for '{other}'." for animal, other in renamed.items()]
+    if absent:
+        stored.notes.append(f"it has no animal {listing(absent)}, whose points are missing.")
+    if extra := {f"{point}/{axis}" for _, point, axis in set(own) - set(wanted)}:
+        stored.notes.append(f"{listing(sorted(extra))} is not in the run or the other files, and is left out.")
+    if wanted[-1][2] == "confidence" and own[-1][2] != "confidence":
+        stored.notes.append("it has no confidences, which are missing values.")
+    stored.values = _select(stored.values, own, wanted)
+    stored.columns = list(expected)
 
-# %% ../../nbs/io/pose_files.ipynb #5e67a7cb
-def _deeplabcut(source: object, frames: np.ndarray, headers: Sequence[Sequence[str]], values: np.ndarray) -> Stored:
-    columns = [(header[-3] if len(header) > 3 else "", header[-2], header[-1].lower()) for header in headers]
-    return tracks(source, frames, columns, values, deeplabcut=True)
+# %% ../../nbs/io/pose_files.ipynb #32e5c4ba
+def _note_unused(stored: Stored, names: Sequence[str]) -> Stored:
+    "`stored`, with a note of any columns of a tracker's table that hold data, but no point."
+    if names:
+        stored.notes.append(f"{listing(names)} is no position or confidence of a point, and is not used.")
+    return stored
 
 
-def _numbers(source: object, cells: pd.DataFrame) -> np.ndarray:
-    numbers = cells.apply(pd.to_numeric, errors="coerce")
-    for row, column in np.argwhere((numbers.isna() & cells.notna()).to_numpy())[:1]:
-        raise InputError(f"{source} row {cells.index[row]}: '{cells.iat[row, column]}' is not a number.")
-    return numbers.to_numpy(float)
+def _deeplabcut(table: pd.DataFrame, headers: Sequence[Sequence[str]], frames: Any) -> Stored:
+    "The tracks in numbered columns with these `headers`, whose rows are these `frames`."
+    columns, unused = {}, []
+    for number in table:
+        *above, point, axis = headers[number]  # above the point are the scorer, and perhaps the animal
+        if axis.lower() in _AXES:
+            columns[number] = (above[-1] if len(above) > 1 else "", point, axis.lower())
+        elif table[number].count():
+            unused.append(f"{point} {axis}".strip() or "a column")
+    numbers = as_numbers(table[list(columns)]).set_axis(frames)
+    return _note_unused(tracks(numbers, columns.values(), deeplabcut=True), unused)
 
-# %% ../../nbs/io/pose_files.ipynb #5a7e9a9d
-_SLOT = re.compile(r"inst\d+\.")
-_ABOUT_ANIMALS = ("track", "frame_idx", "instance.score", "score", "track_score")
+# %% ../../nbs/io/pose_files.ipynb #fbecb99a
 _UNTRACKED = "a second animal with no track of its own. Run SLEAP's tracker."
+_OF_A_POINT = r"^(?!instance\.score$).*\.(x|y|z|score|confidence|likelihood)$"
 
 
-def _stack_slots(table: pd.DataFrame) -> pd.DataFrame:
-    "A row for each animal in each frame, from a table that has them side by side."
-    shared = table[[name for name in table if not _SLOT.match(name)]]
-    parts = []
-    for slot in dict.fromkeys(found[0] for name in table if (found := _SLOT.match(name))):
-        names = {name: name.removeprefix(slot) for name in table if name.startswith(slot)}
-        own = table[list(names)].rename(columns=names)
-        parts.append(own.dropna(how="all").join(shared))
-    return pd.concat(parts).sort_index(kind="stable")
-
-
-def _proofread(source: object, rows: pd.DataFrame, predicted: np.ndarray) -> pd.DataFrame:
-    "One row for each animal in each frame: the corrected one, if there is one."
-    if (twice := rows.assign(predicted=predicted).duplicated(["frame", "animal", "predicted"])).any():
-        raise InputError(f"{source} row {rows.index[twice][0]}: {_UNTRACKED}")
-    return rows.iloc[np.argsort(predicted, kind="stable")].drop_duplicates(["frame", "animal"])
-
-# %% ../../nbs/io/pose_files.ipynb #d28befea
-def _sleap_table(source: object, table: pd.DataFrame) -> Stored:
-    names = [name for name in table if name.rpartition(".")[2] in _AXES and "." in name and name != "instance.score"]
-    unused = [name for name in table if name not in (*names, *_ABOUT_ANIMALS) and table[name].notna().any()]
-    animals = table["track"].astype("string").fillna("").map(name_key).to_numpy()
-    rows = pd.DataFrame(_numbers(source, table[["frame_idx", *names]]), table.index, ["frame", *names])
-    predicted = table.filter(["instance.score", "score"]).notna().any(axis=1).to_numpy()
-    strays = (animals == "") & (animals != "").any()  # what SLEAP could give to no animal
-    rows = _proofread(source, rows.assign(animal=animals)[~strays], predicted[~strays])
-    order = sorted(rows["animal"].unique(), key=lambda name: (len(name), name))
-    check_limit(str(source), "values in a pose file", rows["frame"].nunique() * len(order) * len(names))
-    wide = rows.pivot(index="frame", columns="animal")[[(name, animal) for animal in order for name in names]]
-    columns = [(animal, *name.rsplit(".", 1)) for name, animal in wide.columns]
-    stored = tracks(source, wide.index.to_numpy(), columns, wide.to_numpy(np.float32))
-    if strays.any():
-        stored.notes.append(f"{strays.sum():,} rows have no track, and are left out.")
-    if (corrected := (~strays).sum() - len(rows)) > 0:
+def _sleap_table(table: pd.DataFrame) -> Stored:
+    "The tracks in a table that has a row for each animal in each frame."
+    names = list(table.filter(regex=_OF_A_POINT))
+    rows = as_numbers(table[["frame_idx", *names]]).assign(
+        animal=table["track"].astype("string").fillna("").map(name_key),
+        predicted=table.filter(["instance.score", "score"]).notna().any(axis=1),
+    )
+    tracked = rows[rows["animal"] != ""] if any(rows["animal"]) else rows
+    if (twice := tracked.duplicated(["frame_idx", "animal", "predicted"])).any():
+        raise InputError(f"row {twice.idxmax()}: {_UNTRACKED}")
+    best = tracked.sort_values("predicted").drop_duplicates(["frame_idx", "animal"])
+    animals = sorted(set(best["animal"]), key=lambda name: (len(name), name))
+    check_limit("it", "values in a pose file", best["frame_idx"].nunique() * len(animals) * len(names))
+    wide = best.pivot(index="frame_idx", columns="animal").swaplevel(axis=1)[list(product(animals, names))]
+    stored = tracks(wide, [(animal, *name.rsplit(".", 1)) for animal, name in wide])
+    if strays := len(rows) - len(tracked):
+        stored.notes.append(f"{strays:,} rows have no track, and are left out.")
+    if corrected := len(tracked) - len(best):
         stored.notes.append(f"{corrected:,} predicted rows give way to corrected ones.")
-    return _name_unused(stored, unused)
+    known = [*names, "track", "frame_idx", "instance.score", "score", "track_score"]
+    return _note_unused(stored, [name for name in table if name not in known and table[name].count()])
 
-# %% ../../nbs/io/pose_files.ipynb #f56f08ad
-def table_tracks(source: object, table: pd.DataFrame, headers: list[list[str]]) -> Stored | None:
+# %% ../../nbs/io/pose_files.ipynb #9344e78c
+def _sleap_slots(table: pd.DataFrame) -> Stored:
+    "The tracks in a table that has a frame's animals side by side."
+    slots = table.filter(regex=r"^inst\d+\.")
+    shared = table.drop(columns=slots.columns)
+    slots.columns = slots.columns.str.split(".", n=1, expand=True)
+    stored = _sleap_table(slots.stack(0).dropna(how="all").droplevel(1).join(shared))
+    animals = dict.fromkeys(name.split("/")[0] or "one animal" for name in stored.columns)
+    stored.notes.append(f"its slots are regrouped by track, as {listing(animals)}.")
+    return stored
+
+# %% ../../nbs/io/pose_files.ipynb #c2744579
+def table_tracks(table: pd.DataFrame, headers: Headers) -> Stored | None:
     "The tracks in numbered columns with these `headers`, if the table is a tracker's."
     headers = [[cell.strip() for cell in header] for header in headers]
     last = ["".join(header[-1:]).lower() for header in headers]
-    if {"track", "frame_idx"} <= set(last) and any(name.endswith(".x") for name in last):
-        return _sleap_table(source, table.set_axis(last, axis=1).dropna(how="all"))
-    if {"inst0.track", "frame_idx"} <= set(last):
-        stored = _sleap_table(source, _stack_slots(table.set_axis(last, axis=1)))
-        animals = dict.fromkeys(name.split("/")[0] or "one animal" for name in stored.columns)
-        stored.notes.append(f"its slots are regrouped by track, as {listing(animals)}.")
-        return stored
-    if len(headers[-1]) < 2 or not {"x", "y"} <= set(last):
+    if "frame_idx" in last and "track" in last and any(name.endswith(".x") for name in last):
+        return _sleap_table(table.set_axis(last, axis=1).dropna(how="all"))
+    if "frame_idx" in last and "inst0.track" in last:
+        return _sleap_slots(table.set_axis(last, axis=1))
+    if len(headers[-1]) < 2 or "x" not in last or "y" not in last:
         return None
-    kept = [column for column, name in enumerate(last) if name in _AXES]
+    others = [name for name in last if name not in _AXES]
+    if not others:
+        return _deeplabcut(table, headers, range(len(table)))
     if "coords" in last:
         table = table.dropna(how="all")
-    elif len(kept) < len(last) - (last[0] == ""):  # some other table that has an x and a y
+    elif last[0] or len(others) > 1:  # some other table that has an x and a y
         return None
     counter = last.index("coords") if "coords" in last else 0
-    frames = np.arange(len(table)) if counter in kept else _numbers(source, table.iloc[:, [counter]])[:, 0]
-    stored = _deeplabcut(source, frames, [headers[column] for column in kept], _numbers(source, table.iloc[:, kept]))
-    unused = [column for column in table if column not in (counter, *kept) and table[column].notna().any()]
-    return _name_unused(stored, [" ".join(filter(None, headers[column][-2:])) or "a column" for column in unused])
+    return _deeplabcut(table.drop(columns=counter), headers, as_numbers(table[[counter]])[counter])
 
-# %% ../../nbs/io/pose_files.ipynb #d4028e6d
+# %% ../../nbs/io/pose_files.ipynb #ed1b7d58
 class _PlainValues(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"its column names ask for {module}.{name}, and we do not run code from files")
 
 
 def _unpickle(attribute: Any) -> Any:
-    return _PlainValues(io.BytesIO(bytes(attribute))).load()
+    return _PlainValues(io.BytesIO(attribute)).load()
 
 
-def _whole(path: Path, stored: h5py.Dataset) -> np.ndarray:
-    check_limit(path, "values in a pose file", stored.size * max(1, stored.dtype.itemsize // 8))
-    return stored[()]
+def _whole(array: h5py.Dataset) -> np.ndarray:
+    "The values of an `array` whose size is within the limit, with any text decoded."
+    check_limit("it", "values in a pose file", max(array.size, array.nbytes // 8))
+    return (array.asstr("utf-8") if array.dtype.kind in "SO" else array)[()]
 
-
-def _texts(path: Path, stored: h5py.Dataset) -> list[str]:
-    return [text.decode() for text in _whole(path, stored)]
-
-# %% ../../nbs/io/pose_files.ipynb #231775b2
-def _pandas_store(path: Path, group: h5py.Group) -> Stored:
+# %% ../../nbs/io/pose_files.ipynb #3d9cf687
+def _pandas_store(group: h5py.Group) -> Stored:
+    "The tracks in a DataFrame that pandas stored, in its `table` layout or its `fixed` one."
+    headers, blocks = [], []
     if "table" in group:
-        rows, blocks = _whole(path, group["table"]), _unpickle(group.attrs["values_cols"])
-        headers = [header for block in blocks for header in _unpickle(group["table"].attrs[f"{block}_kind"])]
-        frames, values = rows["index"], [rows[block] for block in blocks]
-    else:  # pandas' `fixed` layout
-        frames, values, headers = _whole(path, group["axis1"]), [], []
-        for block in (f"block{n}" for n in range(group.attrs["nblocks"])):
-            levels = [f"{block}_items_level{n}" for n in range(group.attrs.get(f"{block}_items_nlevels", 0))]
-            codes = [_whole(path, group[level.replace("level", "label")]) for level in levels]
-            headers += zip(*(np.array(_texts(path, group[level]))[own].tolist() for level, own in zip(levels, codes)))
-            values.append(_whole(path, group[f"{block}_values"]))
-    if frames.dtype.kind not in "iu" or not headers or not all(isinstance(header, tuple) for header in headers):
-        raise InputError(f"{path} is a pandas table, but not one of DeepLabCut's tracks. Save it as CSV.")
-    return _deeplabcut(path, frames, headers, np.column_stack(values).astype(np.float32))
+        rows = _whole(group["table"])
+        frames = rows["index"]
+        for block in _unpickle(group.attrs["values_cols"]):
+            headers += _unpickle(group["table"].attrs[f"{block}_kind"])
+            blocks.append(rows[block])
+    else:
+        frames = _whole(group["axis1"])
+        for number in range(group.attrs["nblocks"]):
+            items = f"block{number}_items"
+            levels = range(group.attrs.get(f"{items}_nlevels", 0))
+            headers += zip(*(_whole(group[f"{items}_level{n}"])[_whole(group[f"{items}_label{n}"])] for n in levels))
+            blocks.append(_whole(group[f"block{number}_values"]))
+    if frames.dtype.kind not in "iu" or set(map(type, headers)) != {tuple}:
+        raise InputError("it is a pandas table, but not one of DeepLabCut's tracks. Save it as CSV.")
+    return _deeplabcut(pd.DataFrame(np.column_stack(blocks)), headers, frames)
 
-# %% ../../nbs/io/pose_files.ipynb #fbaac976
-def _by_frame(path: Path, stored: h5py.Dataset, usual: list[str]) -> np.ndarray:
-    axes = json.loads(stored.attrs["dims"]) if "dims" in stored.attrs else usual
-    if "dims" not in stored.attrs and not stored.file.attrs.get("transpose", True):
-        axes = axes[::-1]
-    return _whole(path, stored).transpose(
-        [axes.index(name) for name in ("frame", "track", "node", "xy") if name in axes]
-    )
+# %% ../../nbs/io/pose_files.ipynb #25534faf
+def _by_frame(array: h5py.Dataset, usual: list[str]) -> np.ndarray:
+    "An `array` as `(frames, animals, points, ...)`. Its axes are the `usual` ones, unless the file says otherwise."
+    axes = usual if array.file.attrs.get("transpose", True) else usual[::-1]
+    if "dims" in array.attrs:
+        axes = json.loads(array.attrs["dims"])
+    return _whole(array).transpose([axes.index(name) for name in ("frame", "track", "node", "xy") if name in axes])
 
 
 def _change_places(points: np.ndarray) -> bool:
@@ -257,67 +254,57 @@ def _change_places(points: np.ndarray) -> bool:
             return True
     return False
 
-
-def _has_tracker_marks(path: Path, file: h5py.File, animals: list[str]) -> bool:
-    "Whether anything shows that the tracks are a tracker's or a person's."
-    if "tracking_scores" in file and np.nan_to_num(_whole(path, file["tracking_scores"])).any():
-        return True
-    numbered = animals == [f"track_{n}" for n in range(len(animals))]
-    return any(animals) and not (numbered and "dims" in file["tracks"].attrs)
-
-# %% ../../nbs/io/pose_files.ipynb #e5d1c42c
-def _sleap_analysis(path: Path, file: h5py.File) -> Stored:
-    points = _by_frame(path, file["tracks"], ["track", "xy", "node", "frame"]).astype(np.float32)
-    scores = np.full(points.shape[:3], np.nan, np.float32)
+# %% ../../nbs/io/pose_files.ipynb #9930daea
+def _sleap_analysis(file: h5py.File) -> Stored:
+    "The tracks in an analysis file, unless its animals were never tracked."
+    points = _by_frame(file["tracks"], ["track", "xy", "node", "frame"])
+    values = np.full((*points.shape[:3], 3), np.nan, np.float32)
+    values[..., :2] = points
     if "point_scores" in file:
-        scores[:] = _by_frame(path, file["point_scores"], ["track", "node", "frame"])
-    animals = _texts(path, file["track_names"]) if "track_names" in file else []
-    if not _has_tracker_marks(path, file, animals) and _change_places(points):
-        raise InputError(f"{path} has {_UNTRACKED} If you made its tracks by hand, give them names.")
-    animals = animals or [f"track_{n}" for n in range(points.shape[1])]
-    columns = [
-        (animal, node, axis)
-        for animal in animals
-        for node in _texts(path, file["node_names"])
-        for axis in ("x", "y", "score")
-    ]
-    values = np.concatenate([points, scores[..., None]], axis=3).reshape(len(points), len(columns))
-    return tracks(path, np.arange(len(points)), columns, values)
+        values[..., 2] = _by_frame(file["point_scores"], ["track", "node", "frame"])
+    animals = list(_whole(file["track_names"])) if "track_names" in file else []
+    numbered = [f"track_{n}" for n in range(points.shape[1])]
+    named = any(animals) and (animals != numbered or "dims" not in file["tracks"].attrs)  # `dims` is sleap-io's
+    scored = "tracking_scores" in file and np.nan_to_num(_whole(file["tracking_scores"])).any()
+    if not named and not scored and _change_places(points):
+        raise InputError(f"it has {_UNTRACKED} If you made its tracks by hand, give them names.")
+    columns = list(product(animals or numbered, _whole(file["node_names"]), ["x", "y", "score"]))
+    return tracks(pd.DataFrame(values.reshape(len(values), len(columns))), columns)
 
-# %% ../../nbs/io/pose_files.ipynb #9dde8280
+# %% ../../nbs/io/pose_files.ipynb #f2e74dcd
 def holds_tracks(file: h5py.File) -> bool:
     "Whether an HDF5 file is one video's tracks, and not features keyed by video."
-    return {"tracks", "node_names"} <= set(file) or (len(file) > 0 and "pandas_type" in file[min(file)].attrs)
+    return {"tracks", "node_names"} <= set(file) or "pandas_type" in file[min(file, default="/")].attrs
 
 
 def read_tracks(path: Path) -> Stored:
     "A file that `holds_tracks`."
     with h5py.File(path) as file:
         if "node_names" in file:
-            return _sleap_analysis(path, file)
+            return _sleap_analysis(file)
         key = "df_with_missing" if "df_with_missing" in file else min(file)
-        stored = _pandas_store(path, file[key])
+        stored = _pandas_store(file[key])
         if others := [other for other in file if other != key]:
             stored.notes.append(f"only its table {key} is read, and not {listing(others)}.")
         return stored
 
-# %% ../../nbs/io/pose_files.ipynb #a5fccdf2
-def array_tracks(source: object, values: np.ndarray) -> Stored | None:
+# %% ../../nbs/io/pose_files.ipynb #81239f9d
+def array_tracks(values: np.ndarray) -> Stored | None:
     "The tracks in an array, if it has such a shape."
     if values.ndim not in (3, 4) or values.shape[-1] not in (2, 3) or sum(size > 1 for size in values.shape) < 3:
         return None
-    check_limit(str(source), "values in a pose file", values.size)
+    check_limit("it", "values in a pose file", values.size)
     expected = "Tracks are read as (frames, animals, points, 2 or 3)"
-    if values.ndim == 4 and (values.shape[1] > len(values) or values.dtype == np.uint8):
+    n_frames, n_animals, n_points, n_axes = values.shape if values.ndim == 4 else values[:, None].shape
+    if values.ndim == 4 and (n_animals > n_frames or values.dtype == np.uint8):
         raise InputError(
-            f"{source} holds {values.dtype} of shape {values.shape}, which is not a format that tcm reads. "
+            f"it holds {values.dtype} of shape {values.shape}, which is not a format that tcm reads. "
             f"{expected}: save them so, as floats. Make a video of pictures."
         )
-    values = values.reshape(len(values), -1, *values.shape[-2:]).astype(np.float32)
-    third = "z" if ((values[..., -1] < 0) | (values[..., -1] > 1.5)).any() else "confidence"
-    axes = ["x", "y", third][: values.shape[-1]]
-    columns = [(str(animal), str(point), axis) for animal, point in np.ndindex(values.shape[1:3]) for axis in axes]
-    stored = tracks(source, np.arange(len(values)), columns, values.reshape(len(values), -1))
-    if values.shape[1] > values.shape[2]:
-        stored.notes.append(f"it seems to have {values.shape[1]} animals of {values.shape[2]} points. {expected}.")
+    last = values[..., -1]
+    axes = ["x", "y", "z" if ((last < 0) | (last > 1.5)).any() else "confidence"]
+    columns = product(map(str, range(n_animals)), map(str, range(n_points)), axes[:n_axes])
+    stored = tracks(pd.DataFrame(values.reshape(n_frames, -1)), columns)
+    if n_animals > n_points:
+        stored.notes.append(f"it seems to have {n_animals} animals of {n_points} points. {expected}.")
     return stored
