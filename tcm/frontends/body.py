@@ -6,21 +6,22 @@
 __all__ = ['Skeleton', 'length', 'body_length', 'velocity', 'root', 'direction', 'along_and_across', 'own_features',
            'social_features', 'picture_features', 'describe', 'BodyScaler']
 
-# %% ../../nbs/frontends/body.ipynb #49197643
+# %% ../../nbs/frontends/body.ipynb #a75565d6
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
+from numpy.ma import masked_invalid
 
 from ..features import Clock, Features, Scaler, fill_gaps
 from ..io.pose_files import LOST
 
-# %% ../../nbs/frontends/body.ipynb #9a855f78
+# %% ../../nbs/frontends/body.ipynb #a9d10cef
 @dataclass(frozen=True)
 class Skeleton:
-    "Numbers of channels."
+    "The numbers of the channels that hold each part of the tracks."
 
     points: Sequence[Sequence[Sequence[int]]]  # (animals, points, axes)
     confidences: Sequence[Sequence[int]] = ()  # (animals, points), if the tracker gives any
@@ -31,38 +32,39 @@ class Skeleton:
 
     def positions(self, values: np.ndarray) -> np.ndarray:
         "`(frames, animals, points, axes)`, with NaN for a point that was lost. Some trackers write zeros for one."
-        positions = values[:, np.array(self.points)].astype(np.float32)
+        positions = values[:, self.points].astype(np.float32)
         lost = ~np.isfinite(positions).all(axis=-1) | (positions == 0).all(axis=-1)
         if self.confidences:
-            lost |= values[:, np.array(self.confidences)] < self.lost_below
+            lost |= values[:, self.confidences] < self.lost_below
         return np.where(lost[..., None], np.nan, positions)
 
-# %% ../../nbs/frontends/body.ipynb #54ee694c
+# %% ../../nbs/frontends/body.ipynb #6e23c4ad
 def length(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...i,...i", vectors, vectors))
 
 
 def body_length(positions: np.ndarray) -> float:
-    "In the file's own unit."
+    "The size of the animals whose `positions` these are, in the file's own unit."
     sample = positions[:: 1 + len(positions) // 20_000]
-    if positions.shape[2] == 1:
-        distances = [length(sample - np.ma.masked_invalid(sample).mean(axis=0).filled(np.nan))]
-    else:
-        pairs = combinations(range(min(5, positions.shape[2])), 2)
-        distances = [length(sample[:, :, first] - sample[:, :, second]) for first, second in pairs]
-    medians = [np.median(own[np.isfinite(own)]) for own in distances if np.isfinite(own).any()]
+    pairs = combinations(range(min(5, sample.shape[2])), 2)
+    distances = [length(sample[:, :, first] - sample[:, :, second]) for first, second in pairs]
+    if not distances:
+        distances = [length(sample - masked_invalid(sample).mean(axis=0).filled(np.nan))]
+    medians = [np.nanmedian(own) for own in distances if np.isfinite(own).any()]
     return float(np.mean(medians or 1)) or 1.0
 
-# %% ../../nbs/frontends/body.ipynb #08f3a606
+# %% ../../nbs/frontends/body.ipynb #56b4a577
 def velocity(positions: np.ndarray, rate: float, back: float, ahead: float = 0) -> np.ndarray:
-    "Per second, from `back` seconds before each frame to `ahead` seconds after it."
-    frames, before, after = np.arange(len(positions)), max(1, round(back * rate)), round(ahead * rate)
+    "The change per second, from `back` seconds before each frame to `ahead` seconds after it."
+    before = max(1, round(back * rate))
+    after = round(ahead * rate)
+    frames = np.arange(len(positions))
     later, earlier = (positions.take(frames + shift, axis=0, mode="clip") for shift in (after, -before))
     return (later - earlier) * np.float32(rate / (before + after))
 
 
 def root(values: np.ndarray) -> np.ndarray:
-    return np.copysign(np.sqrt(np.abs(values)), values)
+    return np.copysign(np.sqrt(abs(values)), values)
 
 
 def direction(vectors: np.ndarray) -> np.ndarray:
@@ -74,91 +76,110 @@ def along_and_across(vectors: np.ndarray, heading: np.ndarray) -> np.ndarray:
     along = np.einsum("...i,...i", vectors, heading)
     return np.stack([along, length(vectors - along[..., None] * heading)], axis=-1)
 
-# %% ../../nbs/frontends/body.ipynb #c7fd6665
+# %% ../../nbs/frontends/body.ipynb #f6a23266
 def own_features(points: np.ndarray, heading: np.ndarray, rate: float, lag: float) -> list[np.ndarray]:
-    "Each `(frames, animals, features)`, from `(frames, animals, points, axes)`."
+    "Arrays of `(frames, animals, features)`, from `points` of `(frames, animals, points, axes)`."
     first, second = np.triu_indices(min(12, points.shape[2]), 1)
     centre = points.mean(axis=2)
-    speeds = [length(velocity(points, rate, back * lag, ahead * lag)) for back, ahead in [(1, 0), (2, 2), (5, 5)]]
-    moving, turning = velocity(centre, rate, lag, lag), velocity(heading, rate, lag)
-    changes = [length(moving), length(velocity(moving, rate, lag, lag)), length(turning)]
-    shape = [length(points[:, :, first] - points[:, :, second]), length(points[:, :, 12:] - centre[:, :, None])]
-    return list(map(root, [*shape, *speeds, along_and_across(moving, heading), np.stack(changes, -1)]))
-
-# %% ../../nbs/frontends/body.ipynb #25d63f60
-def social_features(points: np.ndarray, heading: np.ndarray, rate: float, lag: float) -> list[np.ndarray]:
-    "As `own_features`."
-    centre, frames = points.mean(axis=2), np.arange(len(points))[:, None]
-    apart = length(centre[:, :, None] - centre[:, None]) + np.diag(np.full(points.shape[1], np.inf, np.float32))
-    nearest, chief = np.where(np.isnan(apart), 1e30, apart).argmin(axis=2), points[:, :, :6]  # NaN is an absent animal
-    distances = length(chief[:, :, :, None] - chief[frames, nearest][:, :, None])  # (frames, animals, own, other's)
-    towards, (first, second) = direction(centre[frames, nearest] - centre), np.triu_indices(chief.shape[2])
-    angles = [along_and_across(other, heading) for other in (towards, heading[frames, nearest])]
-    closing = along_and_across(velocity(centre, rate, lag, lag), towards)
-    near = [
-        distances[:, :, first, second],
-        distances.min(axis=3),
-        np.take_along_axis(apart, nearest[..., None], 2),
-        closing,
+    moving = velocity(centre, rate, lag, lag)
+    features = [
+        length(points[:, :, first] - points[:, :, second]),
+        length(points[:, :, 12:] - centre[:, :, None]),  # further points would make too many pairs
+        *(length(velocity(points, rate, back * lag, ahead * lag)) for back, ahead in [(1, 0), (2, 2), (5, 5)]),
+        along_and_across(moving, heading),
+        np.dstack([length(moving), length(velocity(moving, rate, lag, lag)), length(velocity(heading, rate, lag))]),
     ]
-    return [*angles, *map(root, [*near, abs(velocity(near[0], rate, lag))])]
+    return list(map(root, features))
 
-# %% ../../nbs/frontends/body.ipynb #b7184b14
+# %% ../../nbs/frontends/body.ipynb #31f42840
+def social_features(points: np.ndarray, heading: np.ndarray, rate: float, lag: float) -> list[np.ndarray]:
+    "Arrays of `(frames, animals, features)` that relate each animal to the nearest other one."
+    centre = points.mean(axis=2)
+    apart = length(centre[:, :, None] - centre[:, None])  # (frames, animals, animals), with NaN for an absent one
+    apart[:, np.eye(points.shape[1], dtype=bool)] = np.inf
+    nearest = np.where(np.isnan(apart), 1e30, apart).argmin(axis=2)
+    other = np.arange(len(points))[:, None], nearest  # an index that puts each one's neighbour in its place
+    towards = direction(centre[other] - centre)
+    chief = points[:, :, :6]
+    distances = length(chief[:, :, :, None] - chief[other][:, :, None])  # (frames, animals, own, other's)
+    pairs = distances[:, :, *np.triu_indices(chief.shape[2])]
+    return [
+        along_and_across(towards, heading),
+        along_and_across(heading[other], heading),
+        root(pairs),
+        root(distances.min(axis=3)),
+        root(np.take_along_axis(apart, nearest[..., None], 2)),
+        root(along_and_across(velocity(centre, rate, lag, lag), towards)),
+        root(abs(velocity(pairs, rate, lag))),
+    ]
+
+# %% ../../nbs/frontends/body.ipynb #948bd967
 def picture_features(points: np.ndarray, heading: np.ndarray, rate: float, lag: float) -> list[np.ndarray]:
-    "As `own_features`, for a whole video."
-    centres, turning = points.mean(axis=2), velocity(heading, rate, lag)
-    seen = centres[:, ~np.isnan(centres[0, :, 0])]
+    "Arrays of `(frames, animals, features)` of place and direction, from the `points` of a whole video."
+    centre = points.mean(axis=2)
+    seen = centre[:, ~np.isnan(centre[0, :, 0])]
     low, high = np.quantile(seen, [0.01, 0.99], axis=(0, 1)) if seen.size else (0, 1)
-    place = (centres - (low + high) / 2) / np.maximum(
-        high - low, 1
-    )  # an animal that keeps still has no area to speak of
+    extent = np.maximum(high - low, 1)  # an animal that keeps still has no area to speak of
+    place = (centre - (low + high) / 2) / extent
+    turning = velocity(heading, rate, lag)
     sideways = heading[..., :1] * turning[..., 1:2] - heading[..., 1:2] * turning[..., :1]
-    return [place, abs(place), heading, root(velocity(centres, rate, lag, lag)), root(sideways)]
+    return [place, abs(place), heading, root(velocity(centre, rate, lag, lag)), root(sideways)]
 
-# %% ../../nbs/frontends/body.ipynb #ebce0e48
-def _filled(positions: np.ndarray) -> np.ndarray:
-    "A point that is never seen lies at its animal's centre."
-    flat = positions.reshape(len(positions), -1)
-    filled = fill_gaps(flat, np.isnan(flat)).reshape(positions.shape)
-    if positions.ndim == 4 and np.isnan(filled[0]).any():
-        return np.where(
-            np.isnan(filled), np.ma.masked_invalid(filled).mean(axis=2, keepdims=True).filled(np.nan), filled
-        )
-    return filled
+# %% ../../nbs/frontends/body.ipynb #73c21314
+def _filled(values: np.ndarray) -> np.ndarray:
+    "`values` of any shape, with their gaps in time interpolated."
+    flat = values.reshape(len(values), -1).astype(np.float32, copy=False)
+    return fill_gaps(flat, np.isnan(flat)).reshape(values.shape)
 
-# %% ../../nbs/frontends/body.ipynb #46b9ce3f
+
+def _points_and_heading(positions: np.ndarray, unit: float, front: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    "The `positions` with no gaps and in this `unit`, and the direction from each animal's back to its `front`."
+    points = _filled(positions)
+    if np.isnan(points[0]).any():  # a point that is never seen lies at its animal's centre
+        points = np.where(np.isnan(points), masked_invalid(points).mean(axis=2, keepdims=True).filled(np.nan), points)
+    points = points / unit
+    back = [point for point in range(points.shape[2]) if point not in front] or front
+    return points, direction(points[:, :, front].mean(axis=2) - points[:, :, back].mean(axis=2))
+
+# %% ../../nbs/frontends/body.ipynb #ab4dc23b
 def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: bool = False) -> Features:
     "One block of features for each animal, and then the other channels."
-    values, rate = np.asarray(features.values), features.clock.rate
+    values = np.asarray(features.values)
+    rate = features.clock.rate
     positions = skeleton.positions(values)
-    lost, unit = np.isnan(positions[..., 0]), body_length(positions)
-    points, front = _filled(positions) / unit, np.isin(np.arange(lost.shape[2]), skeleton.front)
-    heading = direction(
-        points[:, :, front].mean(axis=2) - points[:, :, ~front if len(front) > 1 else front].mean(axis=2)
-    )
-    plain = [lost, *(picture_features(points, heading, rate, lag) if in_picture else [])]
+    unit = body_length(positions)
+    points, heading = _points_and_heading(positions, unit, skeleton.front)
+    lost = np.isnan(positions[..., 0])
+    whole = [lost]  # What is worked out for the whole video at once
+    if in_picture:
+        whole += picture_features(points, heading, rate, lag)
     if skeleton.confidences:
-        plain.append(np.where(lost, 0, values[:, np.array(skeleton.confidences)]))
+        whole.append(np.where(lost, 0, values[:, skeleton.confidences]))
     for landmark in skeleton.landmarks:
-        plain.append(
-            root(length(points[:, :, :3] - _filled(values[:, landmark].astype(np.float32))[:, None, None] / unit))
-        )
-    others = _filled(values[:, list(skeleton.others)].astype(np.float32))
-    every, margin, parts = max(1, round(lag * rate)), math.ceil(6 * lag * rate) + 2, []
-    for start in range(0, len(values), size := every * max(1, 8192 // every)):
-        own, count = slice(max(0, start - margin), start + size + margin), min(size, len(values) - start)
-        blocks = [part[own] for part in plain] + own_features(points[own], heading[own], rate, lag)
-        blocks += social_features(points[own], heading[own], rate, lag) if points.shape[1] > 1 else []
-        joined = np.concatenate(blocks, axis=2, dtype=np.float32)
-        joined = np.hstack([joined.reshape(len(joined), -1), others[own]])[start - own.start :][:count]
-        parts.append(
-            np.add.reduceat(joined, edges := np.arange(0, count, every)) / np.diff(edges, append=count)[:, None]
-        )
-    clock = Clock(rate / every, features.clock.offset)
-    described = np.concatenate(parts, dtype=np.float32)
-    return replace(features, values=described, clock=clock, known_duration=features.duration)
+        whole.append(root(length(points[:, :, :3] - _filled(values[:, None, None, landmark]) / unit)))
+    others = _filled(values[:, skeleton.others])
 
-# %% ../../nbs/frontends/body.ipynb #c5c7a066
+    every = max(1, round(lag * rate))  # Frames in a step
+    size = every * max(1, 8192 // every)
+    margin = math.ceil(6 * lag * rate) + 2  # As far as a velocity reaches
+    parts = []
+    for start in range(0, len(values), size):
+        own = slice(max(0, start - margin), start + size + margin)
+        blocks = [block[own] for block in whole] + own_features(points[own], heading[own], rate, lag)
+        if len(skeleton.points) > 1:
+            blocks += social_features(points[own], heading[own], rate, lag)
+        joined = np.concatenate(blocks, axis=2, dtype=np.float32)
+        joined = np.hstack([joined.reshape(len(joined), -1), others[own]])[start - own.start :][:size]
+        edges = np.arange(0, len(joined), every)
+        parts.append(np.add.reduceat(joined, edges) / np.diff(edges, append=len(joined))[:, None])
+    return replace(
+        features,
+        values=np.concatenate(parts, dtype=np.float32),
+        clock=Clock(rate / every, features.clock.offset),
+        known_duration=features.duration,
+    )
+
+# %% ../../nbs/frontends/body.ipynb #0d1b2726
 @dataclass(frozen=True, kw_only=True)
 class BodyScaler(Scaler):
     "`channels` counts the tracks' channels, and the statistics are of what `describe` makes of them."
@@ -174,5 +195,7 @@ class BodyScaler(Scaler):
         return np.array(values, np.float32)  # the gaps were filled, and flagged
 
     def exchange(self, values: np.ndarray, shift: int) -> np.ndarray:
-        animals, width = len(self.skeleton.points), values.shape[1] - len(self.skeleton.others)
-        return np.hstack([np.roll(values[:, :width], shift * width // animals, axis=1), values[:, width:]])
+        "Prepared `values`, with each animal's block moved on by `shift` places."
+        width = values.shape[1] - len(self.skeleton.others)
+        rolled = np.roll(values[:, :width], shift * width // len(self.skeleton.points), axis=1)
+        return np.hstack([rolled, values[:, width:]])

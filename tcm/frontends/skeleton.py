@@ -6,117 +6,129 @@
 __all__ = ['mismatches', 'plausible_xs', 'follow_another', 'find_points', 'count_animals', 'unnamed_skeleton', 'named_skeleton',
            'in_spanning_order', 'loses_nothing', 'needs_picture', 'both_orders', 'are_alike']
 
-# %% ../../nbs/frontends/skeleton.ipynb #499064ff
-from collections import Counter
+# %% ../../nbs/frontends/skeleton.ipynb #7a01818f
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import mode
 
 import numpy as np
 import pandas as pd
+from numpy.ma import masked_invalid
 
 from .body import BodyScaler, Skeleton, describe, length
 from ..recipe.probe import Stretches, labelled_steps, probe_skill
 
-# %% ../../nbs/frontends/skeleton.ipynb #a9e4b1df
-def mismatches(samples: Sequence[np.ndarray], lag: int = 16) -> np.ndarray:
+# %% ../../nbs/frontends/skeleton.ipynb #99790a93
+def mismatches(samples: Sequence[np.ndarray]) -> np.ndarray:
     "`(channels, channels)`, from `(steps, channels)` samples. Each pair is compared where neither is missing."
+    lag = min(16, max(map(len, samples)) // 2)
     moves = np.concatenate([sample[lag:] - sample[:-lag] for sample in samples])
     known = np.isfinite(moves)
-    moves = np.where(known, moves, 0)
-    limit = np.quantile(np.abs(moves), 0.95, axis=0)  # a tracker's wild jumps must not decide
+    moves[~known] = 0
+    limit = np.quantile(abs(moves), 0.95, axis=0)  # a tracker's wild jumps must not decide
     moves = moves.clip(-limit, limit)
     squares = (moves**2).T @ known
     total = squares + squares.T
     return 1 - 2 * (moves.T @ moves) / np.where(total > 0, total, 1)
 
-# %% ../../nbs/frontends/skeleton.ipynb #5ac4241d
+# %% ../../nbs/frontends/skeleton.ipynb #2ade31ac
 def plausible_xs(samples: Sequence[np.ndarray]) -> np.ndarray:
     "Whether each channel and the next are smooth and on one scale."
-    changes = np.concatenate([np.abs(np.diff(sample, axis=0)) for sample in samples])
-    std = np.ma.masked_invalid(np.concatenate(samples)).std(axis=0).filled(0)
-    smooth = np.ma.masked_invalid(changes).mean(axis=0).filled(np.inf) < std / 2
+    changes = np.concatenate([abs(np.diff(sample, axis=0)) for sample in samples])
+    std = masked_invalid(np.concatenate(samples)).std(axis=0).filled(0)
+    smooth = masked_invalid(changes).mean(axis=0).filled(np.inf) < std / 2
     return smooth[:-1] & smooth[1:] & (std[:-1] < 4 * std[1:]) & (std[1:] < 4 * std[:-1])
 
 
 def follow_another(xs: np.ndarray, mismatch: np.ndarray) -> np.ndarray:
     "Whether each of the supposed points, whose x channels are `xs`, moves with another of them."
-    partners = (mismatch + np.diag(np.full(len(mismatch), np.inf)))[xs, :-1].argmin(axis=1)
+    partners = np.where(np.eye(len(mismatch)), np.inf, mismatch)[xs, :-1].argmin(axis=1)
     together = np.maximum(mismatch[xs, partners], mismatch[xs + 1, partners + 1])
     return np.isin(partners, xs) & (together < mismatch[xs, xs + 1].clip(max=1) - 0.3)
 
-# %% ../../nbs/frontends/skeleton.ipynb #4be20ee2
+# %% ../../nbs/frontends/skeleton.ipynb #7020d172
 def _without_lost(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
-    "Some trackers write a zero for a point that they have lost."
+    "The `samples` with NaN for every missing value. Some trackers write a zero for a point that they have lost."
     return [np.where(np.isfinite(sample) & (sample != 0), sample, np.nan).astype(float) for sample in samples]
 
 
 def find_points(samples: Sequence[np.ndarray]) -> list[int]:
-    "The channels that are the x of a point whose y comes next. None, unless most of the features are points."
-    channels, longest = samples[0].shape[1], max(map(len, samples))
-    if not 4 <= channels <= 2048 or longest < 2:  # the search grows with the square of the channels
+    "The channels that are the x of a point whose y comes next. There are none, unless most of the features are points."
+    channels = samples[0].shape[1]
+    if not 4 <= channels <= 2048 or max(map(len, samples)) < 2:  # the search grows with the square of the channels
         return []
     samples = _without_lost(samples)
-    plausible, mismatch = plausible_xs(samples), mismatches(samples, min(16, longest // 2))
+    plausible = plausible_xs(samples)
+    mismatch = mismatches(samples)
     most, points = 1, []
     for period in (2, 3, 4):
         for offset in range(period):
             xs = np.arange(offset, channels - 1, period)
-            passed = (plausible[xs] & follow_another(xs, mismatch)).sum()
+            passed = sum(plausible[xs] & follow_another(xs, mismatch))
             if passed > max(most, 2 * len(xs) / 3):
                 most, points = passed, xs[plausible[xs]].tolist()
     return points
 
-# %% ../../nbs/frontends/skeleton.ipynb #869843e2
-def count_animals(xs: Sequence[int], mismatch: np.ndarray) -> int:
-    "For points whose x channels are `xs`."
-    between = mismatch[np.ix_(xs, xs)]
-    for count in (count for count in range(len(xs) // 2, 1, -1) if len(xs) % count == 0):
-        size = len(xs) // count
-        blocks = between.reshape(count, size, count, size).mean(axis=(1, 3))
-        if blocks.diagonal().max() * size / (size - 1) < blocks[~np.eye(count, dtype=bool)].min() - 0.25:
+# %% ../../nbs/frontends/skeleton.ipynb #f7782b66
+def count_animals(mismatch: np.ndarray) -> int:
+    "The number of animals, from the `(points, points)` mismatches of the points' x channels."
+    for count in range(len(mismatch) // 2, 1, -1):
+        size, rest = divmod(len(mismatch), count)
+        if rest:
+            continue
+        blocks = mismatch.reshape(count, size, count, size).mean(axis=(1, 3))
+        within = blocks.diagonal().max() * size / (size - 1)  # a point's 0 with itself does not count
+        if within < blocks[np.eye(count) == 0].min() - 0.25:
             return count
     return 1
 
 
 def unnamed_skeleton(samples: Sequence[np.ndarray]) -> Skeleton | None:
-    "If the channels behave as points."
+    "The skeleton of channels that have no names, if they behave as points."
     if not (xs := find_points(samples)):
         return None
-    values, known = np.concatenate(samples), _without_lost(samples)
-    count = count_animals(xs, mismatches(known, min(16, max(map(len, samples)) // 2)))
-    after = [x + 2 for x in xs if x + 2 < values.shape[1] and x + 2 not in xs]
-    sure = len(after) == len(xs) and not ((values[:, after] < -1) | (values[:, after] > 1.5)).any()
-    points = np.add.outer(xs, [0, 1]).reshape(count, -1, 2)
-    others = sorted(set(range(values.shape[1])) - {*points.ravel().tolist(), *after * sure})
-    return Skeleton(points.tolist(), np.reshape(after, (count, -1)).tolist() if sure else (), others=others)
+    count = count_animals(mismatches(_without_lost(samples))[xs][:, xs])
+    points = np.reshape(xs, (count, -1, 1)) + [0, 1]
+    values = np.concatenate(samples)
+    others = np.setdiff1d(range(values.shape[1]), points)
+    after = points[..., 1] + 1
+    if np.isin(after, others).all() and not ((values[:, after] < -1) | (values[:, after] > 1.5)).any():
+        return Skeleton(points.tolist(), after.tolist(), others=np.setdiff1d(others, after).tolist())
+    return Skeleton(points.tolist(), others=others.tolist())
 
-# %% ../../nbs/frontends/skeleton.ipynb #65d6edee
+# %% ../../nbs/frontends/skeleton.ipynb #34d3a711
 def named_skeleton(columns: Sequence[str], samples: Sequence[np.ndarray]) -> Skeleton:
-    "For channels named `animal/point/axis`."
-    bodies: dict[str, dict[str, list[int]]] = {}
-    for channel, (animal, point, _) in enumerate(name.split("/") for name in columns):
-        bodies.setdefault(animal, {}).setdefault(point, []).append(channel)
-    kinds = Counter(tuple(sorted(body)) for name, body in bodies.items() if name != "single" or len(bodies) == 1)
-    usual = kinds.most_common(1)[0][0]
-    animals = np.array([[body[point] for point in usual] for body in bodies.values() if tuple(sorted(body)) == usual])
-    axes = animals.shape[2] - columns[-1].endswith("/confidence")
-    landmarks = [own[:axes] for body in bodies.values() if tuple(sorted(body)) != usual for own in body.values()]
-    sure = any(np.isfinite(sample[:, animals[..., axes:]]).any() for sample in samples)
-    confidences = animals[..., -1].tolist() if sure else ()
-    return Skeleton(animals[..., :axes].tolist(), confidences, landmarks=landmarks, lost_below=0)
+    "The skeleton of channels that are named `animal/point/axis`."
+    bodies: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for channel, name in enumerate(columns):
+        animal, point, _ = name.split("/")
+        bodies[animal].setdefault(point, []).append(channel)
+    usual = mode(frozenset(body) for animal, body in bodies.items() if animal != "single" or len(bodies) == 1)
+    animals = np.array([[body[point] for point in sorted(usual)] for body in bodies.values() if set(body) == usual])
+    n_axes = animals.shape[2] - columns[-1].endswith("/confidence")
+    landmarks = [own[:n_axes] for body in bodies.values() if set(body) != usual for own in body.values()]
+    has_confidences = any(np.isfinite(sample[:, animals[..., n_axes:]]).any() for sample in samples)
+    confidences = animals[..., -1].tolist() if has_confidences else ()
+    return Skeleton(animals[..., :n_axes].tolist(), confidences, landmarks=landmarks, lost_below=0)
 
-# %% ../../nbs/frontends/skeleton.ipynb #1d026e42
+# %% ../../nbs/frontends/skeleton.ipynb #994fc514
 def in_spanning_order(skeleton: Skeleton, samples: Sequence[np.ndarray]) -> Skeleton:
-    "`skeleton` with its points in that order, and its `front`."
+    "`skeleton` with its two ends first and then each farthest point, and with its `front`."
     positions = skeleton.positions(np.concatenate(samples))
-    positions = positions[:: 1 + positions.size * positions.shape[2] // 10**7].reshape(-1, *positions.shape[2:])
-    apart = np.ma.median(np.ma.masked_invalid(length(positions[:, :, None] - positions[:, None])), axis=0).filled(0)
-    order = [int(apart.max(axis=1).argmax())]
+    sample = positions[:: 1 + positions.size * positions.shape[2] // 10**7]
+    distances = length(sample[:, :, :, None] - sample[:, :, None])  # (frames, animals, points, points)
+    apart = np.ma.median(masked_invalid(distances), axis=(0, 1)).filled(0)
+    order = [apart.max(axis=1).argmax()]
     while rest := [point for point in range(len(apart)) if point not in order]:
         order.append(max(rest, key=lambda point: apart[point, order].min()))
-    front = [0] + [n for n, point in enumerate(order) if n > 1 and apart[point, order[0]] < apart[point, order[1]]]
-    confidences = np.array(skeleton.confidences)[:, order].tolist() if skeleton.confidences else ()
-    return replace(skeleton, points=np.array(skeleton.points)[:, order].tolist(), confidences=confidences, front=front)
+    apart = apart[order][:, order]
+    return replace(
+        skeleton,
+        points=np.take(skeleton.points, order, axis=1).tolist(),
+        confidences=skeleton.confidences and np.take(skeleton.confidences, order, axis=1).tolist(),
+        front=[0] + [point for point in range(2, len(order)) if apart[point, 0] < apart[point, 1]],
+    )
 
 # %% ../../nbs/frontends/skeleton.ipynb #31140903
 def loses_nothing(full: Stretches, reduced: Stretches, segments: pd.DataFrame, step: float) -> bool:

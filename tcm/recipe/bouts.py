@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['WEAKEST', 'best_path', 'Bout', 'track_bouts', 'clear_of', 'close_pauses', 'join_touching', 'find_bouts']
 
-# %% ../../nbs/recipe/bouts.ipynb #087cffb4
+# %% ../../nbs/recipe/bouts.ipynb #0a4b403f
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,25 +17,32 @@ import pandas as pd
 from ..io.labels.watched import complement, union
 from .ethogram import Ethogram
 
-# %% ../../nbs/recipe/bouts.ipynb #cfceec07
+# %% ../../nbs/recipe/bouts.ipynb #e6977360
 def best_path(spans: np.ndarray, classes: np.ndarray, gains: np.ndarray, links: np.ndarray) -> list[int]:
-    "Rows in order of time. `links[a, b]` is added where class `b` follows class `a`."
-    links = np.vstack([links, np.zeros(len(links))]).T  # the last state is the empty path
-    best, last = np.append(np.full(len(links), -np.inf), 0), np.full(len(links) + 1, -1)
-    totals, before = np.zeros(len(spans)), np.zeros(len(spans), int)
+    "The rows of the best path, in order of time. `links[a, b]` is added where class `b` follows class `a`."
+    links = np.pad(links, (0, 1))  # the last state is the empty path
+    best = np.full(len(links), -np.inf)  # The total of the best path so far that ends in each state
+    best[-1] = 0
+    last = [-1] * len(links)  # The row with which that path ends
+    totals = np.zeros(len(spans))  # Of the best path that ends with each row
+    before = {}  # The row before it on that path
     for event in np.argsort(spans[:, ::-1].T.ravel(), kind="stable").tolist():  # at one moment, ends come first
         begins, row = divmod(event, len(spans))
+        own = classes[row]
         if begins:
-            state = (options := best + links[classes[row]]).argmax()
-            totals[row], before[row] = options[state] + gains[row], last[state]
-        elif totals[row] > best[classes[row]]:
-            best[classes[row]], last[classes[row]] = totals[row], row
+            options = best + links[:, own]
+            state = options.argmax()
+            totals[row] = options[state] + gains[row]
+            before[row] = last[state]
+        elif totals[row] > best[own]:
+            best[own] = totals[row]
+            last[own] = row
     path = [last[best.argmax()]]
     while path[-1] >= 0:
         path.append(before[path[-1]])
     return path[-2::-1]
 
-# %% ../../nbs/recipe/bouts.ipynb #a637a5c2
+# %% ../../nbs/recipe/bouts.ipynb #50acda25
 class Bout(NamedTuple):
     label: str
     start: float
@@ -48,43 +57,42 @@ def track_bouts(found: Sequence[Bout], threshold: float, ethogram: Ethogram, ord
     cores = np.column_stack([0.85 * starts + 0.15 * ends, 0.15 * starts + 0.85 * ends])
     gains = np.sqrt(scores) - np.sqrt(threshold) + 1e-9
     path = best_path(cores, classes, gains, order * ethogram.affinity(names.tolist()))
-    for first, second in zip(path, path[1:]):
+    for first, second in pairwise(path):
         if ends[first] > starts[second]:
             middle = (max(starts[second], cores[first, 1]) + min(ends[first], cores[second, 0])) / 2
             ends[first] = starts[second] = middle
     return [found[row]._replace(start=starts[row], end=ends[row]) for row in path]
 
-# %% ../../nbs/recipe/bouts.ipynb #eace9001
+# %% ../../nbs/recipe/bouts.ipynb #3f51bf01
 def clear_of(found: Sequence[Bout], taken: Sequence[Bout], ethogram: Ethogram) -> list[Bout]:
-    "What is left of `found` beside the bouts that exclude it."
-    kept, free, others = [], {}, {bout.label for bout in taken}
-    for label in {bout.label for bout in found}:
-        rivals = {other for other in others if ethogram.excludes(label, other)}
-        free[label] = complement(union(np.array([bout[1:3] for bout in taken if bout.label in rivals])))
+    "What is left of `found`, which are all of one class, beside the `taken` bouts that exclude it."
+    rivals = ethogram.rivals(found[0].label)
+    free = complement(union(np.array([(bout.start, bout.end) for bout in taken if bout.label in rivals])))
+    kept = []
     for bout in found:
-        spans = free[bout.label]
-        parts = spans[spans[:, 1].searchsorted(bout.start) : spans[:, 0].searchsorted(bout.end)].clip(
-            bout.start, bout.end
-        )
-        start, end = max(parts.tolist(), key=lambda part: part[1] - part[0], default=(0, 0))
-        if end - start > (bout.end - bout.start) / 2:
-            kept.append(bout._replace(start=start, end=end))
+        near = free[free[:, 1].searchsorted(bout.start) : free[:, 0].searchsorted(bout.end)]
+        for start, end in near.clip(bout.start, bout.end).tolist():
+            if end - start > (bout.end - bout.start) / 2:  # which only one part can be
+                kept.append(bout._replace(start=start, end=end))
     return kept
 
-# %% ../../nbs/recipe/bouts.ipynb #ae0f6117
+# %% ../../nbs/recipe/bouts.ipynb #aae2a3ee
 def close_pauses(bouts: Sequence[Bout], duration: float, ethogram: Ethogram) -> list[Bout]:
-    "`bouts` by their start, with the pauses that the labels would have."
-    bouts, latest = sorted(bouts, key=lambda bout: bout.start), 0
-    for place, bout in enumerate(bouts[1:], start=1):
+    "`bouts` in order of their starts, with the pauses that the labels would have."
+    bouts = sorted(bouts, key=lambda bout: bout.start)
+    latest = 0  # The place of the bout that ends last, of those so far
+    for place, bout in enumerate(bouts):
         before = bouts[latest]
-        pause, two_of_a_kind = bout.start - before.end, bout.label == before.label and bout.label not in ethogram.apart
-        if pause > ethogram.usual_pause and (
-            ethogram.covers_all or (pause <= ethogram.longest_pause and not two_of_a_kind)
-        ):
-            fraction = (before.end - before.start) / (before.end - before.start + bout.end - bout.start)
-            bouts[latest] = before._replace(end=before.end + fraction * (pause - ethogram.usual_pause))
-            bouts[place] = bout._replace(start=bouts[latest].end + ethogram.usual_pause)
-        latest = place if bout.end > bouts[latest].end else latest
+        pause = bout.start - before.end
+        two_of_a_kind = bout.label == before.label and bout.label not in ethogram.apart
+        may_close = ethogram.covers_all or (pause <= ethogram.longest_pause and not two_of_a_kind)
+        if may_close and pause > ethogram.usual_pause:
+            length = before.end - before.start
+            end = before.end + length / (length + bout.end - bout.start) * (pause - ethogram.usual_pause)
+            bouts[latest] = before._replace(end=end)
+            bouts[place] = bout._replace(start=end + ethogram.usual_pause)
+        if bout.end > bouts[latest].end:
+            latest = place
     if bouts and ethogram.covers_all:
         bouts[0] = bouts[0]._replace(start=0.0)
         bouts[latest] = bouts[latest]._replace(end=duration)
@@ -92,34 +100,42 @@ def close_pauses(bouts: Sequence[Bout], duration: float, ethogram: Ethogram) -> 
 
 
 def join_touching(bouts: Sequence[Bout], ethogram: Ethogram) -> list[Bout]:
-    joined, apart = list[Bout](), set(ethogram.apart)
+    "`bouts`, with those that touch made one, in the classes whose actions never touch."
+    joined: list[Bout] = []
     for bout in sorted(bouts):
-        if joined and (before := joined[-1]).label == bout.label and bout.label in apart and bout.start <= before.end:
-            joined[-1] = before._replace(end=bout.end, score=max(before.score, bout.score))
-        else:
-            joined.append(bout)
+        if joined and joined[-1].label == bout.label and bout.start <= joined[-1].end and bout.label in ethogram.apart:
+            before = joined.pop()
+            bout = before._replace(end=bout.end, score=max(before.score, bout.score))
+        joined.append(bout)
     return joined
 
-# %% ../../nbs/recipe/bouts.ipynb #6129d770
+# %% ../../nbs/recipe/bouts.ipynb #1a67958e
 WEAKEST = 0.1  # Of the threshold. Lower scores play no part
+
+
+def _as_bouts(table: pd.DataFrame) -> list[Bout]:
+    return list(map(Bout, *(table[name].tolist() for name in Bout._fields)))
 
 
 def find_bouts(
     found: pd.DataFrame, duration: float, ethogram: Ethogram, threshold: float, order: float, strict: bool = False
 ) -> pd.DataFrame:
-    "From one video's long list, in order of time."
-    by_label, bouts = dict[str, list[Bout]](), list[Bout]()
-    usable = found[found["score"] >= (threshold if strict else WEAKEST * threshold)]
-    for bout in map(Bout._make, zip(*(usable[name].tolist() for name in Bout._fields))):
-        by_label.setdefault(bout.label, []).append(bout)
-    alone = [([label], False) for label in by_label if label not in ethogram.counts]
-    for track, busy in [*zip(ethogram.tracks, ethogram.busy), *alone]:
-        own = [bout for label in track for bout in by_label.get(label, ()) if busy or bout.score >= threshold]
-        if own := clear_of(own, bouts, ethogram):
-            bouts += track_bouts(own, threshold, ethogram, order * (len(track) > 1))
+    "The bouts in order of time, from one video's long list."
+    by_label = defaultdict(list)
+    for bout in _as_bouts(found[found["score"] >= (threshold if strict else WEAKEST * threshold)]):
+        by_label[bout.label].append(bout)
+    unknown = [([label], False) for label in by_label if label not in ethogram.counts]  # Each is a track of its own
+    bouts: list[Bout] = []
+    for track, busy in [*zip(ethogram.tracks, ethogram.busy), *unknown]:
+        own = []
+        for label in track:
+            if candidates := [bout for bout in by_label[label] if busy or bout.score >= threshold]:
+                own += clear_of(candidates, bouts, ethogram)
+        if own:
+            bouts += track_bouts(own, threshold, ethogram, order)
     if not strict:
-        if ethogram.covers_all and not bouts and len(found):
-            bouts = [Bout(*found.loc[found["score"].idxmax(), list(Bout._fields)])]
+        if ethogram.covers_all and not bouts:
+            bouts = _as_bouts(found.nlargest(1, "score"))
         bouts = close_pauses(bouts, duration, ethogram)
     rows = sorted(join_touching(bouts, ethogram), key=lambda bout: (bout.start, bout.label))
-    return pd.DataFrame(rows, columns=Bout._fields).astype({"label": str, "start": float, "end": float, "score": float})
+    return pd.DataFrame(rows, columns=Bout._fields).astype(Bout.__annotations__)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Ethogram', 'classes_together', 'into_tracks', 'has_order', 'pause_rule', 'find_ethogram']
 
-# %% ../../nbs/recipe/ethogram.ipynb #7301055b
+# %% ../../nbs/recipe/ethogram.ipynb #3172ad3a
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import pandas as pd
 from ..io.labels.unmarked import pauses
 from ..metrics.segments import overlapping_pairs
 
-# %% ../../nbs/recipe/ethogram.ipynb #69e1ae88
+# %% ../../nbs/recipe/ethogram.ipynb #8db51612
 @dataclass(frozen=True)
 class Ethogram:
     "Plain values, which a run stores. An empty one knows nothing, so its classes may all overlap."
@@ -26,96 +26,104 @@ class Ethogram:
     together: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The classes that each one overlaps
     tracks: Sequence[Sequence[str]] = ()  # Classes that take turns
     busy: Sequence[bool] = ()  # Whether each track fills three quarters of the time
-    follows: Mapping[str, Mapping[str, int]] = field(
-        default_factory=dict
-    )  # What comes next, on tracks that have an order
+    # How often each class comes after each one, on tracks that have an order
+    follows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     apart: Sequence[str] = ()  # The classes whose actions never touch each other
     usual_pause: float = 0  # Pauses up to `longest_pause` are narrowed to this
     longest_pause: float = 0
     covers_all: bool = False  # Every moment has a class
 
-    @cached_property
-    def _track_totals(self) -> dict[str, int]:
-        return {
-            name: total
-            for track in self.tracks
-            if (total := sum(map(self.counts.__getitem__, track)))
-            for name in track
-        }
-
-    def excludes(self, first: str, second: str) -> bool:
-        return first in self.counts and second in self.counts and second not in self.together.get(first, ())
+    def rivals(self, name: str) -> set[str]:
+        "The classes that may not overlap this one. A class that the labels lack has none."
+        return set(self.counts).difference(self.together.get(name, ())) if name in self.counts else set()
 
     def affinity(self, classes: Sequence[str]) -> np.ndarray:
         "The log of how much likelier each class of a track is after each one than anyway. 0 if there is no order."
-        if not self.counts:
+        track = next((track for track in self.tracks if classes[0] in track), None)
+        if not track:
             return np.zeros((len(classes), len(classes)))
-        usual = np.array([self.counts[name] / self._track_totals[name] for name in classes])
+        usual = np.array([self.counts[name] for name in classes]) / sum(self.counts[name] for name in track)
         after = [self.follows.get(name, {}) for name in classes]
-        seen = np.array([[own.get(name, 0) for name in classes] for own in after])
+        seen = [[own.get(name, 0) for name in classes] for own in after]
         # Two imagined actions, of the usual classes, keep an order that was never seen possible.
-        return np.log((seen + 2 * usual) / np.array([[sum(own.values()) + 2] for own in after]) / usual)
+        return np.log((seen + 2 * usual) / [[sum(own.values()) + 2] for own in after] / usual)
 
-# %% ../../nbs/recipe/ethogram.ipynb #a50b19de
+# %% ../../nbs/recipe/ethogram.ipynb #f1bae9e9
 def classes_together(segments: pd.DataFrame) -> dict[str, list[str]]:
-    "For each class that has any."
+    "The classes that go together with each class, if any do."
     first, second, iou = overlapping_pairs(segments, segments, by=["video"])
-    labels, lengths = segments["label"].to_numpy(), (segments["end"] - segments["start"]).to_numpy()
-    shared, totals = iou * (lengths[first] + lengths[second]) / (1 + iou), pd.Series(lengths).groupby(labels).sum()
-    pairs = pd.DataFrame({"own": labels[first], "other": labels[second]})
-    pairs["of_action"] = shared / np.minimum(lengths[first], lengths[second])
-    pairs["of_class"] = shared / np.minimum(totals[labels[first]].to_numpy(), totals[labels[second]].to_numpy())
-    pairs = pairs[pairs["own"] != pairs["other"]].groupby(["own", "other"]).agg({"of_action": "max", "of_class": "sum"})
-    real = pairs[(pairs["of_action"] > 0.5) | (pairs["of_class"] > 0.05)].reset_index()
-    return real.groupby("own")["other"].agg(list).to_dict()
+    lengths = segments["end"] - segments["start"]
+    totals = lengths.groupby(segments["label"]).transform("sum")
+    # Each is (2, pairs): for the first action of each pair, and for the second.
+    labels, lengths, totals = (column.to_numpy()[[first, second]] for column in (segments["label"], lengths, totals))
+    shared = pd.Series(iou * lengths.sum(axis=0) / (1 + iou), list(labels))
+    of_action = (shared / lengths.min(axis=0)).groupby(level=[0, 1]).max()
+    of_class = (shared / totals.min(axis=0)).groupby(level=[0, 1]).sum()
+    together = defaultdict(list)
+    for own, other in of_action.index[(of_action > 0.5) | (of_class > 0.05)]:
+        if own != other:
+            together[own].append(other)
+    return dict(together)
 
-# %% ../../nbs/recipe/ethogram.ipynb #652d1a0a
+# %% ../../nbs/recipe/ethogram.ipynb #60503af3
 def into_tracks(classes: Sequence[str], together: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    "The `classes` divided among tracks, so that none shares one with a class that it overlaps."
     tracks: list[list[str]] = []
     for name in classes:
-        overlapped = set(together.get(name, ()))
-        if (free := next((track for track in tracks if overlapped.isdisjoint(track)), None)) is None:
-            tracks.append(free := [])
-        free.append(name)
+        for track in tracks:
+            if set(together.get(name, ())).isdisjoint(track):
+                track.append(name)
+                break
+        else:
+            tracks.append([name])
     return tracks
 
-# %% ../../nbs/recipe/ethogram.ipynb #3eb7e110
+# %% ../../nbs/recipe/ethogram.ipynb #0d511d3f
 def has_order(labels: pd.Series, following: pd.Series) -> bool:
-    "From the classes of a track's actions, and of the one after each."
-    usual, steps = labels.value_counts(normalize=True), pd.DataFrame({"own": labels, "next": following}).dropna()
-    if (steps := steps[steps["own"] != steps["next"]]).empty:
-        return False
-    anyway = steps["next"].map(usual) / (1 - steps["own"].map(usual))
-    alike, total = (steps.groupby(keys)["own"].transform("size") - 1 for keys in (["own", "next"], "own"))
-    return bool(np.log((alike + 2 * anyway) / (total + 2) / anyway).mean() > np.log(1.5))
+    "Whether a track has an order, from the classes of its actions and of the one after each."
+    usual = labels.value_counts(normalize=True)
+    changes = following.notna() & (labels != following)
+    own, after = labels[changes], following[changes]
+    anyway = after.map(usual) / (1 - own.map(usual))
+    alike = own.groupby([own, after]).transform("size") - 1
+    total = own.groupby(own).transform("size") - 1
+    return changes.any() and np.log((alike + 2 * anyway) / (total + 2) / anyway).mean() > np.log(1.5)
 
-# %% ../../nbs/recipe/ethogram.ipynb #6bac9455
+# %% ../../nbs/recipe/ethogram.ipynb #e3b1be04
 def pause_rule(segments: pd.DataFrame, durations: Mapping[str, float], step: float) -> dict[str, Any]:
-    "The last three fields of an `Ethogram`."
-    table, total = pauses(segments, durations), sum(durations.values())
-    inner, ends = (table["length"][(table["place"] == "inner") == wanted] for wanted in (True, False))
-    inside = sum(durations[video] for video in table["video"].unique()) - ends.sum()
-    if inner[inner > step].sum() + ends[ends > step].sum() + total - inside - ends.sum() < 0.01 * total:
+    "Those of an `Ethogram`'s `usual_pause`, `longest_pause` and `covers_all` that the labels bear out."
+    table = pauses(segments, durations)
+    lengths = table["length"]
+    total = sum(durations.values())
+    with_actions = sum(durations[video] for video in table["video"].unique())
+    if with_actions - lengths[lengths > step].sum() > 0.99 * total:
         return {"covers_all": True}
+    inner = lengths[table["place"] == "inner"]
+    inside = with_actions - lengths.drop(inner.index).sum()  # From each video's first action to its last
     if len(inner) < max(10, len(durations)) or inner.sum() > 0.1 * inside:
         return {}
     if inner[inner > step].sum() < 0.01 * inside:
         return {"longest_pause": float((segments["end"] - segments["start"]).quantile(0.95))}
     return {"usual_pause": float(inner.median()), "longest_pause": float(3 * inner.quantile(0.99))}
 
-# %% ../../nbs/recipe/ethogram.ipynb #2cbfd772
+# %% ../../nbs/recipe/ethogram.ipynb #ddb67cdf
 def find_ethogram(segments: pd.DataFrame, durations: Mapping[str, float], step: float) -> Ethogram:
-    "From the actions of the training videos."
-    rows, together = segments.sort_values("start").reset_index(drop=True), classes_together(segments)
-    totals = (rows["end"] - rows["start"]).groupby(rows["label"]).sum().sort_values(ascending=False, kind="stable")
-    tracks = into_tracks(list(totals.index), together)
-    track = rows["label"].map({name: number for number, own in enumerate(tracks) for name in own})
-    following = rows.groupby(["video", track])["label"].shift(-1)
-    ordered = [number for number, own in rows["label"].groupby(track) if has_order(own, following[own.index])]
-    follows = {
-        name: own.value_counts().to_dict() for name, own in following[track.isin(ordered)].groupby(rows["label"])
-    }
-    touches = (rows["start"] - rows.groupby(["video", "label"])["end"].shift() < 2 * step).groupby(rows["label"]).any()
-    busy = [bool(totals[own].sum() > 0.75 * sum(durations.values())) for own in tracks]
-    counts, apart = rows["label"].value_counts().to_dict(), list(touches.index[~touches])
-    return Ethogram(counts, together, tracks, busy, follows, apart, **pause_rule(rows, durations, step))
+    "The ethogram of the actions in the training videos."
+    rows = segments.sort_values("start", ignore_index=True)
+    labels = rows["label"]
+    together = classes_together(segments)
+    totals = (rows["end"] - rows["start"]).groupby(labels).sum().sort_values(ascending=False, kind="stable")
+    tracks = into_tracks(totals.index, together)
+    track = labels.map({name: number for number, own in enumerate(tracks) for name in own})
+    following = labels.groupby([rows["video"], track]).shift(-1)
+    ordered = labels.groupby(track).filter(lambda own: has_order(own, following[own.index]))
+    pause = rows["start"] - rows.groupby(["video", "label"])["end"].shift()  # Since the last action of its class
+    return Ethogram(
+        counts=labels.value_counts().to_dict(),
+        together=together,
+        tracks=tracks,
+        busy=[bool(totals[own].sum() > 0.75 * sum(durations.values())) for own in tracks],
+        follows={name: own.value_counts().to_dict() for name, own in following.groupby(ordered)},
+        apart=sorted(set(labels) - set(labels[pause < 2 * step])),
+        **pause_rule(rows, durations, step),
+    )

@@ -15,56 +15,62 @@ import pandas as pd
 from ..features import Clock, Features, Scaler, resample, with_statistics
 from ..metrics.frames import average_precision, paint
 
-# %% ../../nbs/recipe/probe.ipynb #4021ec2e
+# %% ../../nbs/recipe/probe.ipynb #c74a219f
 Stretches = Sequence[tuple[str, Features]]  # Each with the name of its video
 
 
 def sample_stretches(features: Mapping[str, Features], budget: float = 1e7) -> Stretches:
-    "About `budget` values, from up to 200 of the videos."
-    videos, stretches = sorted(features)[:: math.ceil(len(features) / 200)], []
+    "Stretches that hold about `budget` values in all, from up to 200 of the videos."
+    videos = sorted(features)[:: math.ceil(len(features) / 200)]
+    stretches = []
     for video in videos:
         whole = features[video]
-        (total, channels), clock = whole.values.shape, whole.clock
+        total, channels = whole.values.shape
         steps = max(16, int(min(1e5, budget / channels) / len(videos)))
         pieces = 1 if total <= steps else math.ceil(steps / 2000)
-        for first in np.linspace(0, max(0, total - steps // pieces), pieces + 2)[1:-1].astype(int):
-            values = np.array(whole.values[first : first + steps // pieces])
-            stretches.append((video, Features(values, Clock(clock.rate, clock.seconds(first)))))
+        size = steps // pieces
+        for first in np.linspace(0, max(0, total - size), pieces + 2, dtype=int)[1:-1]:
+            clock = Clock(whole.clock.rate, whole.clock.seconds(first))
+            stretches.append((video, Features(np.array(whole.values[first : first + size]), clock)))
     return stretches
 
-# %% ../../nbs/recipe/probe.ipynb #9cf5f706
+# %% ../../nbs/recipe/probe.ipynb #a6bc036c
 def labelled_steps(
     stretches: Stretches, segments: pd.DataFrame, seconds: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "Standardised steps of about so many `seconds`, which of the sorted classes each shows, and its half, 0 or 1."
     samples = [stretch.values for _, stretch in stretches]
-    scaler, classes = with_statistics(Scaler(samples[0].shape[1]), samples), sorted(segments["label"].unique())
-    by_video, numbers = dict(list(segments.groupby("video"))), pd.factorize(np.array([v for v, _ in stretches]))[0]
+    scaler = with_statistics(Scaler(samples[0].shape[1]), samples)
+    classes = sorted(segments["label"].unique())
+    by_video = dict(list(segments.groupby("video")))
+    videos = list(dict(stretches))
+    blocks = 1 if len(videos) >= 4 else 4
     values, positive, halves = [], [], []
-    for number, (video, stretch) in zip(numbers, stretches):
+    for video, stretch in stretches:
         n_steps = math.ceil(len(stretch.values) / max(1, seconds * stretch.clock.rate))
         edges = np.linspace(0, len(stretch.values), n_steps + 1)
         centres = stretch.clock.seconds((edges[1:] + edges[:-1]) / 2)
         values.append(resample(scaler(stretch.values), edges))
         positive.append(paint(by_video.get(video, segments[:0]), centres, classes))
-        blocks = 1 if numbers.max() >= 3 else 4
-        halves.append((number + blocks * np.arange(n_steps) // n_steps) % 2)
+        halves.append((videos.index(video) + blocks * np.arange(n_steps) // n_steps) % 2)
     return np.concatenate(values), np.concatenate(positive), np.concatenate(halves)
 
-# %% ../../nbs/recipe/probe.ipynb #65708fa4
+# %% ../../nbs/recipe/probe.ipynb #e8b61fd1
 def probe_skill(values: np.ndarray, positive: np.ndarray, halves: np.ndarray) -> np.ndarray:
     "The held-out skill for each class, from `labelled_steps`. It is 0 for a class that either half cannot show."
     from sklearn.linear_model import Ridge  # slow to import, and most sets need no probe
 
     skill = np.zeros(positive.shape[1])
-    first, second = halves == 0, halves == 1
-    usable = np.all([positive[half].any(axis=0) & ~positive[half].all(axis=0) for half in (first, second)], axis=0)
+    masks = [halves == 0, halves == 1]
+    usable = np.all([positive[half].any(axis=0) & ~positive[half].all(axis=0) for half in masks], axis=0)
     if not usable.any():
         return skill
-    values, positive = values[:, :: math.ceil(values.shape[1] / 2048)], positive[:, usable]  # to bound the time
-    for fitted, held_out in ((first, second), (second, first)):
+    values = values[:, :: math.ceil(values.shape[1] / 2048)]  # to bound the time
+    positive = positive[:, usable]
+    for fitted in masks:
         ridge = Ridge(alpha=0.1 * fitted.sum()).fit(values[fitted], positive[fitted])
-        scores, truth = ridge.predict(values[held_out]).reshape(held_out.sum(), -1), positive[held_out]
-        precision = np.array([average_precision(*pair) for pair in zip(truth.T, scores.T)])
-        skill[usable] += (precision - truth.mean(axis=0)) / (1 - truth.mean(axis=0)) / 2
+        truth = positive[~fitted]
+        scores = ridge.predict(values[~fitted]).reshape(truth.shape)
+        chance = truth.mean(axis=0)
+        skill[usable] += (list(map(average_precision, truth.T, scores.T)) - chance) / (1 - chance) / 2
     return skill
