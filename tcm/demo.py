@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../nbs/demo.ipynb #11e147ed
+# %% ../nbs/demo.ipynb #fc7e7f39
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from .core.files import atomic
 from .generated import render_videos
 from .inference.detect import detect_files
 from .inference.evaluate import evaluate
-from .io.detections import read_detections
+from .io.result_files import read_detections
 from .train.detector import train_detector
 from .viz.report import report
 from .viz.timeline import plot_timeline

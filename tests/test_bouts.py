@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from tcm.features import Clock
 from tcm.inference.detector import Detector
-from tcm.io.detections import read_detections, write_detections
+from tcm.io.detections import write_detections
 from tcm.io.labels.read import read_labels
 from tcm.io.labels.table import LabelOptions
+from tcm.io.result_files import read_detections
 from tcm.metrics.frames import paint
 from tcm.recipe.bouts import find_bouts
 from tcm.recipe.ethogram import find_ethogram

@@ -11,7 +11,7 @@ import pytest
 from helpers import QUICK, SMALL_DETECTOR, sets
 
 from tcm.inference.detector import Detector
-from tcm.io.detections import read_detections
+from tcm.io.result_files import read_detections
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from tcm.core.run import Run
 from tcm.features import Clock, Features, Framing, Scaler
 from tcm.inference.detector import Detector
 from tcm.inference.stitching import score_stretch
-from tcm.io.detections import read_detections
 from tcm.io.presets import DETECTION_PRESETS
+from tcm.io.result_files import read_detections
 from tcm.mcmnet import MCMNet, Output
 from tcm.metrics.segments import segment_ap
 from tcm.norm_location import anchor_grid

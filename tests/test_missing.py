@@ -13,7 +13,7 @@ from tcm.inference.evaluate import evaluate
 from tcm.inference.summarise import summarise
 from tcm.io.dataset import check
 from tcm.io.detections import write_frame_scores
-from tcm.io.results import read_results
+from tcm.io.result_files import read_results
 from tcm.io.video import write_video
 from tcm.train.detector import detector_learner, train_detector
 

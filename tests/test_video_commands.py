@@ -17,7 +17,7 @@ from tcm.dmtnet import DMTNet
 from tcm.frontends.extractor import Extractor
 from tcm.generated import render_videos
 from tcm.inference.detector import Detector
-from tcm.io.detections import read_detections
+from tcm.io.result_files import read_detections
 from tcm.train.detector import train_detector
 
 TINY = ["--backbone", "tiny", "--epochs", 2]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-# %% ../../nbs/core/migrations.ipynb #d17dcea2
+# %% ../../nbs/core/migrations.ipynb #14ad11ed
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _AS_STORED = [None, False]  # Tones with no grey levels, and no mapping of HDR
 
@@ -44,8 +44,8 @@ def _migrate_detector(config: dict[str, Any]) -> None:
     scaler = config["scaler"]
     if "spread" in scaler:
         scaler["std"] = scaler.pop("spread")
-    if not scaler.pop("motion", True):
-        config["scaler"] = {name: scaler[name] for name in scaler.keys() - {"points", "pairs"}}
+        if not scaler.pop("motion"):
+            del scaler["pairs"]
     for part, name in product(["decoding", "settings"], ["bouts", "gain", "use_snapping"]):
         config.get(part, {}).pop(name, None)
     if config["format_version"] == 1:

@@ -47,20 +47,9 @@ def motion_scaler(samples: Sequence[np.ndarray], most: int = 128) -> MotionScale
     closest = np.argsort(products[first, first] + products[second, second] - 2 * products[first, second])[:most]
     return MotionScaler(values.shape[1], pairs=np.c_[first, second][closest].tolist())
 
-# %% ../../nbs/frontends/scalers.ipynb #1de8b18d
-def _from_older(config: Mapping[str, Any]) -> dict[str, Any]:
-    "A scaler that format version 1 or 2 stored, with today's keys."
-    scaler = dict(config)
-    if "spread" in scaler:
-        scaler["std"] = scaler.pop("spread")
-        if not scaler.pop("motion"):
-            del scaler["pairs"]
-    return scaler
-
-
+# %% ../../nbs/frontends/scalers.ipynb #b826eb74
 def scaler_from_config(config: Mapping[str, Any]) -> Scaler:
     "The scaler whose fields a run stored."
-    config = _from_older(config)
     plain = config["channels"], config["mean"], config["std"], config["flagged"]
     if "skeleton" in config:
         skeleton = Skeleton(**config["skeleton"])

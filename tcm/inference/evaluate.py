@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #f08c61d2
+# %% ../../nbs/inference/evaluate.ipynb #0ed4ba68
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..core.errors import InputError, listing, log
 from ..core.files import find_files
 from .results import OUT_OF_FOLD, HeldOut, out_of_fold
 from ..io.dataset import is_run, read_truth
-from ..io.detections import DETECTION_COLUMNS, FrameScores, read_detections, score_columns
+from ..io.detections import DETECTION_COLUMNS
 from ..io.feature_tables import holds_labels
 from ..io.inputs import INPUT_SUFFIXES
 from ..io.labels.columns import candidates, count_roles
@@ -29,7 +29,8 @@ from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
 from ..io.names import match_names
 from ..io.presets import choose, detection_preset
-from ..io.results import RECORD_SUFFIX, Results, read_results, record_notes
+from ..io.result_files import FrameScores, read_detections, read_results, score_columns
+from ..io.results import RECORD_SUFFIX, Results, record_notes
 from ..io.sheets import read_sheets, read_text
 from ..metrics.frames import Rule
 from tcm.metrics.protocols import (
@@ -154,7 +155,7 @@ def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
     return split, videos, caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #2a40a10f
+# %% ../../nbs/inference/evaluate.ipynb #1f44b0c8
 def _score_list(
     labels: Labels,
     results: Results,
@@ -191,8 +192,7 @@ def _score_list(
         return {"split": split} | score_bouts(labels, found.fillna({"score": 1}), videos, protocol, watched) | caveats
     if found["score"].isna().any():
         raise InputError("Some detections have no score, so they cannot be ranked. Use --protocol agreement.")
-    is_long = bool(results.records) and results.is_long
-    return {"split": split} | score_detections(labels, found, videos, protocol, tious, is_long) | caveats
+    return {"split": split} | score_detections(labels, found, videos, protocol, tious, results.is_long) | caveats
 
 
 def _label_ends(*sides: Labels) -> dict[str, float]:

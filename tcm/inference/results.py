@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUT_OF_FOLD', 'HeldOut', 'out_of_fold']
 
-# %% ../../nbs/inference/results.ipynb #8c59d19c
+# %% ../../nbs/inference/results.ipynb #bb74c456
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ import pandas as pd
 from ..core.config import RunConfig
 from ..core.errors import InputError
 from ..io.dataset import read_truth
-from ..io.detections import read_detections
 from ..io.labels.table import Labels
 from ..io.labels.watched import Spans
+from ..io.result_files import read_detections
 from ..metrics.protocols import fair_videos
 
 # %% ../../nbs/inference/results.ipynb #e4ffbf3e

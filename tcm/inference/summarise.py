@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Account', 'subjects_by_video', 'summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #e0a145c3
+# %% ../../nbs/inference/summarise.ipynb #9721a62d
 import math
 from itertools import product
 from pathlib import Path
@@ -26,7 +26,9 @@ from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, intersection, known_lengths, marked_spans, within
 from ..io.names import match_names
-from ..io.results import Record, Records, Results, read_results, record_notes, record_path
+from ..io.result_files import read_results
+from ..io.results import Record, Records, Results, record_notes, record_path
+from ..metrics.segments import is_long_list
 from ..metrics.totals import merge_overlaps, totals
 
 # %% ../../nbs/inference/summarise.ipynb #e48684f9
@@ -139,7 +141,7 @@ def _totals(account: Account, seconds: float) -> pd.DataFrame:
     table.loc[table["video"].isin(open_ended), "watched_seconds"] = np.nan
     return table
 
-# %% ../../nbs/inference/summarise.ipynb #d9196587
+# %% ../../nbs/inference/summarise.ipynb #b8c37c65
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -164,7 +166,7 @@ def summarise(
     results = None if is_run(given) else read_results(given, options)
     if results is None:
         account = _of_labels(given, sources, options, reading)
-    elif results.is_long:
+    elif results.is_long or is_long_list(results.found):
         raise InputError(f"{name_of(given)} is the long ranked list, which cannot be added up. Detect without --all.")
     else:
         account = _of_results(results, sources, reading)

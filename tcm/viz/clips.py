@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['clip_activation', 'plot_clip_cam']
 
-# %% ../../nbs/viz/clips.ipynb #8c8993f4
+# %% ../../nbs/viz/clips.ipynb #2dba9087
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..dmtnet import normalise
+from ..frontends.activation import activation
 from ..inference.recognizer import Recognizer
 from ..inference.views import fixed_views
-from .gradcam import activation, plot_heat
+from .gradcam import plot_heat
 from .style import Picture
 
 # %% ../../nbs/viz/clips.ipynb #e978d305

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_heat', 'feature_gradient', 'NoActivation', 'filmed', 'detection_activation', 'plot_detection_cam']
 
-# %% ../../nbs/viz/gradcam.ipynb #71bb56ee
+# %% ../../nbs/viz/gradcam.ipynb #6546637d
 import math
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from torch.nn import functional
 
 from ..core.errors import InputError
 from ..features import Features, count_steps
-from ..frontends.activation import activation  # noqa: F401
 from ..frontends.base import VideoFrontend
 from ..inference.detector import Detector
 from ..io.feature_files import Source
