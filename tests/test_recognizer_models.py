@@ -1,7 +1,10 @@
 "The recognizer and the extractors are the models that were asked for. No weights are downloaded."
 
 import json
+import platform
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch.testing import assert_close
 from tcm.bench.own_run import run_gflops
 from tcm.core import devices
 from tcm.core.errors import InputError
+from tcm.core.migrations import migrate
 from tcm.core.run import save_tensors
 from tcm.dmt import DMT, FRAME_AVERAGING
 from tcm.dmtnet import DMTNet, insert_dmt
@@ -139,6 +143,13 @@ def test_a_version_1_run_opens_as_it_was_trained(tmp_path, white, backbone, real
     np.testing.assert_allclose(loaded(white).values[0], model.features(frames)[0].detach(), atol=1e-3)
 
 
+def test_the_migration_knows_which_resnets_never_held_dmt():
+    for family, held in {"resnet": True, "resnest": False, "res2net": False, "sknet": False}.items():
+        for backbone in timm.list_models(module=family):
+            config = migrate({"kind": "recognizer", "model": {"backbone": backbone}, "view": {}})
+            assert config["model"].get("use_attention", True) == held, backbone
+
+
 def test_a_version_1_extractor_keeps_its_identity():
     made, stored = Extractor.create(FIXTURES / "recognizer-v1"), Extractor.load(FIXTURES / "detector-v1/extractor")
     assert made.identity == stored.identity == "e33b6873a12e6f0e"
@@ -164,6 +175,25 @@ def test_settings_that_do_not_work_together(clips, tmp_path, settings):
     with pytest.raises(InputError, match="cannot be used with these settings"):
         train_recognizer(clips, tmp_path / "run", backbone="tiny", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="layers are fused only on x86")
+def test_fused_layers_do_the_work_of_recognizers_and_extractors(white):
+    run = FIXTURES / "recognizer-v1"
+    ran = []
+    for use in (Recognizer.load(run, device="cpu").score, Extractor.create(run, device="cpu")):
+        ran.clear()
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: ran.append(type(module))):
+            use(white)
+        # Four blocks, each with two convolutions and a DMT. Three of them have a third convolution in the shortcut.
+        assert ran.count(fused.FusedBlock) == ran.count(fused.FusedDMT) > 0 and DMT not in ran
+        assert 4 * ran.count(fused.FusedConv) == 11 * ran.count(fused.FusedBlock)
+
+
+def test_the_recognizer_imports_neither_fastai_nor_a_label_reader():
+    code = "import sys, tcm.inference.recognizer; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "tcm.io.clips" in loaded and not [name for name in loaded if name.startswith(("fastai", "tcm.io.labels"))]
 
 
 @pytest.mark.parametrize("trouble", ["Arm", "missing", "wrong"])

@@ -103,7 +103,8 @@ def test_times_count_from_the_start_of_the_file(tmp_path, name, sound_start):
     clip, frames = Clip(path), np.array([0, 30, 99])
     assert numbers(clip.pictures(frames, 48)) == [0, 30, 99]
     keep_frames([clip], 100, 48)
-    assert numbers(clip.kept) == list(range(100))
+    (kept,) = clip.kept.values()
+    assert numbers(kept) == list(range(100))
 
 
 def test_a_picture_that_begins_long_after_the_sound_is_missing(tmp_path):

@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Result', 'Device', 'Item', 'find_device', 'best_device', 'on_device', 'has_bfloat16', 'autocast',
-           'process', 'shared_map', 'gather', 'shared_attempts', 'once']
+           'process', 'gather', 'attempt', 'failures', 'shared_map', 'shared_attempts', 'once']
 
-# %% ../../nbs/core/devices.ipynb #8fe08581
+# %% ../../nbs/core/devices.ipynb #f6d2087f
 import atexit
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import wraps
-from typing import ParamSpec, TypeVar, cast
+from functools import partial, wraps
+from itertools import chain
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import distributed
@@ -74,7 +76,7 @@ def autocast(device: torch.device) -> torch.autocast:
     "A context for mixed precision, which does nothing where it would not pay."
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
-# %% ../../nbs/core/devices.ipynb #a15139d2
+# %% ../../nbs/core/devices.ipynb #c961259b
 Item = TypeVar("Item")
 
 
@@ -90,45 +92,48 @@ def process() -> tuple[int, int]:
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
 
 
+def gather(items: list[Item]) -> list[Item]:
+    "Every process's `items`, in every process."
+    shares = [items] * process()[1]
+    if len(shares) > 1:
+        distributed.all_gather_object(shares, items)
+    return list(chain(*shares))
+
+# %% ../../nbs/core/devices.ipynb #45ad0152
+def attempt(function: Callable, *arguments: Any) -> Any:
+    "The function's result, or the `InputError` that it raised."
+    try:
+        return function(*arguments)
+    except InputError as error:
+        return copy.copy(error)  # without its traceback, which would keep pictures and open files alive
+
+
+def failures(outcomes: Iterable) -> list[str]:
+    "The message of each of these results of `attempt` that is an error."
+    return [str(outcome) for outcome in outcomes if isinstance(outcome, InputError)]
+
+
 def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title: str | None = None) -> list[Result]:
     "`map`, with the items dealt out among the processes. Every process gets every result, or the same `InputError`."
     rank, count = process()
     mine = progress(items[rank::count], title) if title else items[rank::count]
     if count == 1:
         return [function(item) for item in mine]
-    own: list[Result] | InputError
-    try:
-        own = [function(item) for item in mine]
-    except InputError as error:
-        own = error
-    shares: list = [None] * count
-    distributed.all_gather_object(shares, own)
+    shares = gather([attempt(lambda: [function(item) for item in mine])])
     for share in shares:
         if isinstance(share, InputError):
             raise share
     return [shares[index % count][index // count] for index in range(len(items))]
-
-# %% ../../nbs/core/devices.ipynb #f783208f
-def gather(items: list[Item]) -> list[Item]:
-    "Every process's `items`, in every process."
-    return [item for own in shared_map(lambda _: items, range(process()[1])) for item in own]
 
 
 def shared_attempts(
     function: Callable[[Item], Result], items: Sequence[Item], title: str | None = None
 ) -> list[Result]:
     "`shared_map` over files, which tries them all before it refuses any, so that one message names every failure."
-
-    def attempt(item: Item) -> Result | InputError:
-        try:
-            return function(item)
-        except InputError as error:
-            return error
-
-    results = shared_map(attempt, items, title)
-    if failures := [str(result) for result in results if isinstance(result, InputError)]:
-        raise InputError("\n".join([*failures, "Replace or remove these, and run again."]))
-    return cast(list[Result], results)
+    outcomes = shared_map(partial(attempt, function), items, title)
+    if messages := failures(outcomes):
+        raise InputError("\n".join([*messages, "Replace or remove these, and run again."]))
+    return outcomes
 
 
 def once(function: Callable[[], Result]) -> Result:

@@ -62,9 +62,9 @@ def find_files(paths: Paths, suffixes: Collection[str]) -> list[Path]:
         found += [file for file in walk(path) if file.suffix.lower() in suffixes] if path.is_dir() else [path]
     return list(dict.fromkeys(found))
 
-# %% ../../nbs/core/files.ipynb #f9d5d767
+# %% ../../nbs/core/files.ipynb #d144f25b
 def checksum(path: Path) -> str:
-    "Of a file's content, or of a folder's files in order."
+    "The SHA-256 of a file's content, or of a folder's files in order."
     total = hashlib.sha256()
     for part in walk(path) if path.is_dir() else [path]:
         with reading(part, "a file"), part.open("rb") as file:
@@ -73,13 +73,13 @@ def checksum(path: Path) -> str:
 
 
 def relative_path(file: Path, folder: Path) -> str:
-    "So that a project can be moved whole. On Windows, no path leads from one drive to another."
+    "The path from `folder` to `file`, so that a project can be moved whole. Between two drives it is absolute."
     file, folder = file.parent.resolve() / file.name, folder.resolve()
     return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()
 
 
 def by_stem(files: Iterable[Path]) -> dict[str, Path]:
-    "A video's name is its file's stem, so two files may not share one."
+    "The files by their stems. A stem is a video's name, so two files may not share one."
     named: dict[str, Path] = {}
     for file in files:
         if named.setdefault(file.stem, file) != file:

@@ -17,7 +17,7 @@ import filelock
 from .errors import InputError, listing
 from .files import atomic, checksum, clear_partials, write_text
 
-# %% ../../nbs/core/outputs.ipynb #8e5a7d6c
+# %% ../../nbs/core/outputs.ipynb #59f82d1c
 def _record(path: Path) -> Path:
     return path.with_name(f".{path.name}.tcm")
 
@@ -28,7 +28,7 @@ def is_ours(path: Path) -> bool:
 
 
 def check_replaceable(paths: Iterable[Path], overwrite: bool) -> None:
-    "Apply the rule. An empty file has nothing to lose."
+    "Refuse files that are not ours, unless they are empty or we may `overwrite` them."
     present = [path for path in paths if path.exists()]
     if folders := [path for path in present if path.is_dir()]:
         raise InputError(f"{listing(folders, 3)} is a folder. Give a file's name.")
@@ -38,18 +38,24 @@ def check_replaceable(paths: Iterable[Path], overwrite: bool) -> None:
             "Write somewhere else, or pass --overwrite."
         )
 
-# %% ../../nbs/core/outputs.ipynb #1de97c70
+# %% ../../nbs/core/outputs.ipynb #5f67f614
 def run_files(run: str | Path) -> list[Path]:
-    "What a run cannot do without."
-    names = (
+    "The files that a run cannot do without, and that no output may replace."
+    names = [
         "config.json",
         "labels.csv",
         "history.csv",
         "extractor/config.json",
         "folds/detections.csv",
         "folds/bouts.csv",
-    )
+    ]
     return [Path(run, name) for name in names]
+
+
+def _file_number(path: Path) -> tuple[int, int]:
+    "The same for every spelling of one file's path."
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino
 
 
 def _try_writing(folder: Path) -> None:
@@ -64,14 +70,12 @@ def claim(
     outputs: Iterable[Path], overwrite: bool = False, needed: Iterable[Path] = (), suffixes: Sequence[str] = ()
 ) -> None:
     "Refuse `outputs` that may not be replaced, or have the wrong suffix, and clear what a kill left of them."
-    outputs, inputs = (
-        list(outputs),
-        {(stat.st_dev, stat.st_ino) for path in needed if path.exists() and (stat := path.stat())},
-    )
+    outputs = list(outputs)
+    inputs = {_file_number(path) for path in needed if path.exists()}
     for path in outputs:
         if suffixes and path.suffix.lower() not in suffixes:
             raise InputError(f"{path} must end in {suffixes[0]}.")
-        if path.exists() and (path.stat().st_dev, path.stat().st_ino) in inputs:  # also under another spelling
+        if path.exists() and _file_number(path) in inputs:
             raise InputError(f"{path} is needed as an input, and would be overwritten. Write somewhere else.")
     check_replaceable(outputs, overwrite)
     by_folder = defaultdict[Path, set[str]](set)
@@ -81,10 +85,10 @@ def claim(
         _try_writing(folder)
         clear_partials(folder, names)
 
-# %% ../../nbs/core/outputs.ipynb #3e1d1563
+# %% ../../nbs/core/outputs.ipynb #146946b5
 @contextmanager
 def output(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    "`atomic`, under the rule."
+    "As `atomic`, but it replaces only a file of ours, and records what it wrote."
     with atomic(path := Path(path)) as partial:
         yield partial
         check_replaceable([path], overwrite)
@@ -93,7 +97,7 @@ def output(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
 
 
 def write_output(path: str | Path, text: str, overwrite: bool = False) -> None:
-    "Write UTF-8 text under the rule."
+    "Write UTF-8 text through `output`."
     with output(path, overwrite) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
 

@@ -17,17 +17,17 @@ from .scene import moving_region
 from ..io.clips import Clip
 from ..io.region import Region, place_crop
 
-# %% ../../nbs/frontends/clip_defaults.ipynb #ab06eec1
+# %% ../../nbs/frontends/clip_defaults.ipynb #ea51af10
 MODEL: dict[str, Any] = {"backbone": "convnext_tiny.in12k_ft_in1k", "pretrained": True, "dropout": 0.2}
 SMALL: dict[str, Any] = {"backbone": "small", "pretrained": False, "dropout": 0.1, "gamma": 0.25}
-TINY: dict[str, Any] = {"backbone": "resnet18", "pretrained": False, "dropout": 0.1}
-TINY["backbone_arguments"] = {
+_NARROW = {
     "layers": (1, 1, 1, 1),
     "channels": (32, 32, 48, 64),
     "stem_type": "deep",
     "stem_width": 8,
     "zero_init_last": False,
 }
+TINY: dict[str, Any] = {"backbone": "resnet18", "pretrained": False, "dropout": 0.1, "backbone_arguments": _NARROW}
 
 
 def model_defaults(backbone: str | None, width: float, height: float, size: int | None = None) -> dict[str, Any]:
@@ -35,10 +35,10 @@ def model_defaults(backbone: str | None, width: float, height: float, size: int 
     if backbone == "small":
         size = size or pixel_defaults.frame_size(width, height)
         return SMALL | {"size": size, "backbone_arguments": {"frame_size": size}}
-    own = TINY if backbone == "tiny" else MODEL | ({"backbone": backbone} if backbone else {})
+    own = TINY if backbone == "tiny" else MODEL | {"backbone": backbone or MODEL["backbone"]}
     return own | {"size": size or int(np.clip(min(width, height) * 224 / 256 // 16 * 16, 32, 160))}
 
-# %% ../../nbs/frontends/clip_defaults.ipynb #fbbe9d64
+# %% ../../nbs/frontends/clip_defaults.ipynb #09d30dbb
 TRIAL_UPDATES = 300
 
 
@@ -56,35 +56,39 @@ def recognizer_defaults(
     n_clips: int, model: dict[str, Any], gentle: bool, updates: int | None = None
 ) -> dict[str, Any]:
     "The schedule and the tuning, for the settings of this `model`."
-    batch_size, most_epochs = (16, 200) if model["backbone"] == "small" else (8, 50)
-    chosen: dict[str, Any]
+    chosen: dict[str, Any] = {"batch_size": 8, "max_norm": 20.0}
+    most_epochs = 50
     if model["backbone"] == "small":
-        own, chosen = 900, {"optimizer": "muon", "learning_rate": 0.01, "device_batch": 16}
+        usual_updates, most_epochs = 900, 200
+        chosen.update(optimizer="muon", learning_rate=0.01, batch_size=16, device_batch=16)
     elif model["pretrained"] and gentle:
-        own, chosen = 40, {"freeze": 2, "freeze_norms": True, "backbone_share": 0.1, "learning_rate": 3e-4}
+        usual_updates = 40
+        chosen.update(freeze=2, freeze_norms=True, backbone_share=0.1, learning_rate=3e-4)
     else:
-        own = min(1000, 250 * max(1, 160 / model["size"]))  # small frames are cheap, so they can have more
-        chosen = {"backbone_share": 0.3, "learning_rate": 2e-3} if model["pretrained"] else {"learning_rate": 5e-3}
-    epochs = round((updates or own) / math.ceil(n_clips / batch_size))
-    return chosen | {"epochs": min(most_epochs, max(2, epochs)), "batch_size": batch_size, "max_norm": 20.0}
+        usual_updates = min(1000, 250 * max(1, 160 / model["size"]))  # small frames are cheap, so they can have more
+        chosen |= {"backbone_share": 0.3, "learning_rate": 2e-3} if model["pretrained"] else {"learning_rate": 5e-3}
+    epochs = round((updates or usual_updates) / math.ceil(n_clips / chosen["batch_size"]))
+    return chosen | {"epochs": min(most_epochs, max(2, epochs))}
 
-# %% ../../nbs/frontends/clip_defaults.ipynb #53e54307
+# %% ../../nbs/frontends/clip_defaults.ipynb #9496d8b4
 def clip_region(clips: list[Clip], targets: list[int], crop: Any) -> Region | None:
     "The user's `crop`, or the region that up to 300 moments of the clips show."
     sizes = {str(clip): clip.size for clip in clips}
     if crop or len(set(sizes.values())) > 1:
         return place_crop(crop, sizes)
-    random, pairs, shown = np.random.default_rng(0), [], []
+    random = np.random.default_rng(0)
     shuffled = pd.Series(targets).sample(frac=1, random_state=0)
     chosen = shuffled.groupby(shuffled).cumcount().sort_values(kind="stable").index[:300]  # the classes take turns
     each = min(4, 300 // len(chosen))
-    for own in pd.Series(chosen).groupby([id(clips[index].source) for index in chosen], sort=False).agg(list):
+    pairs, shown = [], []
+    for _, own in shuffled[chosen].groupby(lambda index: id(clips[index].source), sort=False):
         times = []
-        for clip in (clips[index] for index in own):
+        for index in own.index:
+            clip = clips[index]
             gap = max(1, round(0.1 * clip.total / clip.duration))
-            frames = np.minimum(random.integers(max(1, clip.total - gap), size=(each, 1)) + [0, gap], clip.total - 1)
-            times.append(clip.start + (frames.ravel() + 0.5) / clip.total * clip.duration)
-        pictures = clip.at(np.concatenate(times), min(96, *clip.size), None)  # one reading of each video
-        pairs.append(pictures.reshape(-1, 2, *pictures.shape[1:]))
-        shown += [np.arange(max(targets) + 1) == targets[index] for index in own for _ in range(each)]
-    return moving_region(np.concatenate(pairs), np.array(shown), clips[0].size)
+            firsts = random.integers(max(1, clip.total - gap), size=(each, 1))
+            times.append(clip.times(np.minimum(firsts + [0, gap], clip.total - 1), clip.total))
+        pictures = clip.at(np.ravel(times), min(96, *clip.size))  # one reading of each video
+        pairs += np.split(pictures, len(pictures) // 2)
+        shown += list(own.repeat(each))
+    return moving_region(np.stack(pairs), np.equal.outer(shown, np.unique(targets)), clip.size)

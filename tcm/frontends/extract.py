@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_rows', 'extract_video', 'take_over', 'extract_all', 'extract']
 
-# %% ../../nbs/frontends/extract.ipynb #dcd001d5
+# %% ../../nbs/frontends/extract.ipynb #a7902767
 import os
 import shutil
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.devices import Device, on_device, once, shared_map
+from ..core.devices import Device, attempt, failures, on_device, once, shared_map
 from ..core.errors import InputError, listing, progress, settle
 from tcm.core.files import (
     FORMAT_VERSION,
@@ -67,10 +67,11 @@ def _is_done(video: Path, target: Path, origin: dict[str, str], overwrite: bool)
     check_replaceable([target, target.with_suffix(".json")], overwrite or (same_video and is_unrecorded(saved)))
     return False
 
-# %% ../../nbs/frontends/extract.ipynb #a8446413
+# %% ../../nbs/frontends/extract.ipynb #848b491c
 def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = False) -> None:
     "Write one video's features into `out`, unless they are there already."
-    target, description = out / f"{video.stem}.npy", out / f"{video.stem}.json"
+    target = out / f"{video.stem}.npy"
+    description = target.with_suffix(".json")
     origin = {"extractor": extractor.identity, "video": relative_path(video, out), "video_sha256": checksum(video)}
     if _is_done(video, target, origin, overwrite):
         return
@@ -84,51 +85,52 @@ def extract_video(video: Path, out: Path, extractor: Any, overwrite: bool = Fals
     content["signature"] = cached_signature(video, origin["video_sha256"])
     write_output(description, json_text(content | {"duration": sampler.duration} | sampler.findings()))
 
-# %% ../../nbs/frontends/extract.ipynb #046e2fe7
+# %% ../../nbs/frontends/extract.ipynb #f0941561
+def _stored_extractor(out: Path) -> dict[str, Any]:
+    "The config of the extractor that made the features in `out`. Empty if there is none."
+    folder = out / "extractor"
+    if is_stored(folder):
+        return read_config(folder, "extractor")
+    if (folder / "config.json").exists():
+        raise InputError(f"{folder} was not written by tcm. Move it, or choose another --out.")
+    return {}
+
+
 def _prepare(out: Path, files: list[Path], extractor: Any) -> None:
+    "Make `out` ready for the features of these videos, and save the `extractor` in it."
     if (out / "config.json").exists():
         raise InputError(f"{out} is a run folder, whose extractor must not change. Choose another --out.")
-    folder = out / "extractor"
     # Only clears what a kill left. Each video's own files are judged when its turn comes.
     claim([out / f"{file.stem}{suffix}" for file in files for suffix in (".npy", ".json")], overwrite=True)
-    if (folder / "config.json").exists() and not is_stored(folder):
-        raise InputError(f"{folder} was not written by tcm. Move it, or choose another --out.")
-    if not is_stored(folder) or read_config(folder, "extractor")["identity"] != extractor.identity:
-        clear_partials(folder)
-        extractor.save(folder)
+    if _stored_extractor(out).get("identity") != extractor.identity:
+        clear_partials(out / "extractor")
+        extractor.save(out / "extractor")
 
 
 def take_over(earlier: Path, out: Path, files: list[Path], extractor: Any) -> None:
     "Copy these videos' features into a new folder, where `extract` will redo only those that are out of date."
     _prepare(out, files, extractor)
     for file in files:
-        saved, target = (
-            Source(source := earlier / f"{file.stem}.npy").sidecar(unfinished=True),
-            out / f"{file.stem}.npy",
-        )
+        source = earlier / f"{file.stem}.npy"
+        target = out / source.name
+        saved = Source(source).sidecar(unfinished=True)
         if source.exists() and saved and "unfinished" not in saved and not target.exists():
             with output(target) as partial:
                 shutil.copyfile(source, partial)
             write_output(target.with_suffix(".json"), json_text(saved | {"video": relative_path(file, out)}))
 
-# %% ../../nbs/frontends/extract.ipynb #cd7de2c2
+# %% ../../nbs/frontends/extract.ipynb #34f647d4
 def extract_all(files: list[Path], out: Path, extractor: Any, overwrite: bool = False) -> list[str]:
     "Apply exactly this `extractor` to every video that can be read, and return a message for each that cannot."
     once(lambda: _prepare(out, files, extractor))
+    return failures(
+        shared_map(lambda video: attempt(extract_video, video, out, extractor, overwrite), files, "Extracting")
+    )
 
-    def attempt(video: Path) -> str | None:
-        try:
-            extract_video(video, out, extractor, overwrite)
-        except InputError as error:
-            return str(error)
-        return None
-
-    return [failure for failure in shared_map(attempt, files, "Extracting") if failure]
-
-# %% ../../nbs/frontends/extract.ipynb #441e192a
+# %% ../../nbs/frontends/extract.ipynb #cc1bbce1
 def _tones_for(out: Path, files: list[Path]) -> Tones:
-    folder = out / "extractor"
-    kept = Tones.from_config(read_config(folder, "extractor")["settings"]) if is_stored(folder) else PLAIN
+    stored = _stored_extractor(out)
+    kept = Tones.from_config(stored["settings"]) if stored else PLAIN
     return choose_tones(files) if kept == PLAIN else kept
 
 
@@ -146,14 +148,16 @@ def extract(
     "Extract every video that can be read, and return a message for each that cannot."
     from tcm.frontends.extractor import Extractor  # timm is slow to import, and features do not need it
 
-    files, out = list(by_stem(find_files(videos, VIDEO_SUFFIXES)).values()), Path(out)
+    out = Path(out)
+    files = list(by_stem(find_files(videos, VIDEO_SUFFIXES)).values())
     once(lambda: settle(note_unread(videos, known=FEATURE_SUFFIXES)))
     if not files:
         raise InputError(f"There are no videos in {listing(as_paths(videos))}.")
+    crop = parse_crop(crop)
     sizes = {}
-    for file in files if parse_crop(crop) else []:
+    for file in files if crop else []:
         with suppress(InputError):  # it is reported when its turn comes
             sizes[file] = next(read_frames(file)).size()
     tones = once(lambda: _tones_for(out, files))
-    extractor = Extractor.of(backbone, rate, place_crop(crop, sizes), parse_crop(crop) == "full", tones)
+    extractor = Extractor.of(backbone, rate, place_crop(crop, sizes), crop == "full", tones)
     return extract_all(files, out, extractor, overwrite)

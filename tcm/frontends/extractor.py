@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'motion_features', 'Extraction', 'FrozenNetwork', 'Extractor']
 
-# %% ../../nbs/frontends/extractor.ipynb #e1432a88
+# %% ../../nbs/frontends/extractor.ipynb #fe17c6cb
 import hashlib
 import json
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from pydantic import TypeAdapter
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
@@ -37,10 +38,11 @@ from ..io.region import Region
 from ..io.tones import PLAIN, Tones
 from ..io.video import EXTRACTION_RATE, Sampler, check_rate
 
-# %% ../../nbs/frontends/extractor.ipynb #4df6363d
+# %% ../../nbs/frontends/extractor.ipynb #0a574dff
 def motion_features(clips: Tensor) -> Tensor:
     "`(steps, frames, 3, height, width)` to `(steps, 100)`. The first five are change, right, down, left and up."
-    grey, parts = clips.movedim(2, -1) @ clips.new_full((3,), 1 / 3), []
+    grey = clips.movedim(2, -1) @ clips.new_full((3,), 1 / 3)
+    parts = []
     if grey.is_mps:  # Apple's GPU can pool only to a size that divides the picture's
         grey = grey.cpu()
     for size in (72, 18):
@@ -51,48 +53,36 @@ def motion_features(clips: Tensor) -> Tensor:
         parts += [functional.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 3)]
     return torch.cat(parts, dim=1).to(clips.device) ** 0.25  # energies span many orders of magnitude
 
-# %% ../../nbs/frontends/extractor.ipynb #4370866a
+# %% ../../nbs/frontends/extractor.ipynb #d4290956
 DEFAULT_BACKBONE = "mobilenetv3_small_100.lamb_in1k"
 
 
 @dataclass(frozen=True)
 class Extraction:
-    "Everything about an extractor but its weights."
+    "Everything about an extractor but its weights. Whole numbers are read as such, since its identity shows them."
 
     source: str  # "image", "video", "dmtnet" or "module"
     arguments: dict[str, Any]  # To build the network again
-    rate: float  # Steps per second
+    rate: int | float  # Steps per second
     size: int
     per_step: int
     taps: list[int]
-    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
-    spread: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    mean: tuple = IMAGENET_DEFAULT_MEAN
+    spread: tuple = IMAGENET_DEFAULT_STD
     region: Region | None = None
     tones: Tones = PLAIN
-    stated: dict[str, Any] | None = None  # The arguments as they were stored, if a migration has corrected them
-
-    @classmethod
-    def read(cls, folder: Path) -> "Extraction":
-        "Those of a saved extractor."
-        with reading(folder, "an extractor"):
-            stored = read_config(folder, "extractor")["settings"]
-            region = stored["region"] and Region(*stored["region"])
-            return cls(**stored | {"region": region, "tones": Tones.from_config(stored)})
+    stated: dict | None = None  # The arguments as they were stored, if a migration has corrected them
 
     def description(self) -> str:
-        "With no entry for what is unused, so that an extractor keeps the identity that its stored features carry."
-        entries = asdict(self) | {
-            "tones": self.tones.levels,
-            "arguments": self.stated or self.arguments,
-            "stated": None,
-        }
+        "The text that goes into an identity. It leaves out what is unused, so that a new setting changes no identity."
+        entries = asdict(self) | {"tones": self.tones.levels}
+        entries["arguments"] = entries.pop("stated") or self.arguments
         return json.dumps({name: value for name, value in entries.items() if value is not None}, sort_keys=True)
 
-# %% ../../nbs/frontends/extractor.ipynb #c264bd3f
-def _image_model_at(name: str, rate: float, size: int) -> tuple[nn.Module, Extraction]:
-    "Raises whatever the model does, if it cannot take pictures of this `size`."
-    card: Any = timm.get_pretrained_cfg(name)
-    arguments: dict[str, Any] = {"model_name": name, "num_classes": 0}
+# %% ../../nbs/frontends/extractor.ipynb #31f5da5d
+def _image_model_at(name: str, rate: float, size: int, card: Any) -> tuple[nn.Module, Extraction]:
+    "Raises whatever the model does, if it cannot take pictures of this `size`. Its `card` is timm's description of it."
+    arguments: dict = {"model_name": name, "num_classes": 0}
     if card.fixed_input_size and size != card.input_size[-1]:
         arguments["img_size"] = size
     network = timm.create_model(**arguments, pretrained=True).eval()
@@ -110,21 +100,31 @@ def _image_model(name: str, rate: float, size: int | None) -> tuple[nn.Module, E
         card: Any = timm.get_pretrained_cfg(name)
         if not size:
             with suppress(AssertionError, RuntimeError, TypeError, ValueError):
-                return _image_model_at(name, rate, 224 if card.fixed_input_size else 160)
-        return _image_model_at(name, rate, size or card.input_size[-1])
+                return _image_model_at(name, rate, 224 if card.fixed_input_size else 160, card)
+        return _image_model_at(name, rate, size or card.input_size[-1], card)
 
-# %% ../../nbs/frontends/extractor.ipynb #aaaf704b
+# %% ../../nbs/frontends/extractor.ipynb #7b77bbd4
 def _dmtnet(run: Path, rate: float, size: int | None) -> tuple[nn.Module, Extraction]:
     config = read_config(run, "recognizer")
     with reading(run, "a run"):
         network = rebuild(config["model"])
         # Motion should pass at the pace that the network learned, but a long clip would blur every boundary.
         taps = centred_taps(network.n_frames, min(config["clip_seconds"], 2) * rate)
-        size = size or config["view"]["size"]
-        region = config["view"].get("region") and Region(*config["view"]["region"])
-        settings = Extraction("dmtnet", config["model"], rate, size, *taps, network.mean, network.std, region)
+        view = config["view"]
+        settings = Extraction(
+            "dmtnet",
+            config["model"],
+            rate,
+            size or view["size"],
+            *taps,
+            network.mean,
+            network.std,
+            view["region"] and Region(*view["region"]),
+            Tones.from_config(config),
+            config.get("stated"),
+        )
     Run(run).load_weights(network)
-    return network, replace(settings, tones=Tones.from_config(config), stated=config.get("stated"))
+    return network, settings
 
 
 def _video_model(name: str, rate: float) -> tuple[nn.Module, Extraction]:
@@ -133,24 +133,38 @@ def _video_model(name: str, rate: float) -> tuple[nn.Module, Extraction]:
     return network, Extraction("video", network.arguments, rate, network.size, *taps, network.mean, network.std)
 
 
-def _rebuilt(settings: Extraction) -> nn.Module:
-    if settings.source == "dmtnet":
-        return rebuild(settings.arguments)
-    return (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
+def _rebuilt(settings: Extraction, folder: Path) -> nn.Module:
+    "The network of the extractor that was saved in `folder`."
+    if settings.source == "module":
+        raise InputError(
+            f"{folder} was your own module. Give features, or pass it as `extractor=` to `Detector.load`, "
+            "or as `backbone=` to train."
+        )
+    with reading(folder, "an extractor"):
+        if settings.source == "dmtnet":
+            network = rebuild(settings.arguments)
+        else:
+            network = (VideoModel if settings.source == "video" else timm.create_model)(**settings.arguments)
+    Run(folder).load_weights(network)
+    return network
 
-# %% ../../nbs/frontends/extractor.ipynb #d13e857a
+# %% ../../nbs/frontends/extractor.ipynb #cda6ddcd
 class FrozenNetwork:
     "Runs a `network` over a video, a few steps at a time."
 
     def __init__(self, network: nn.Module, settings: Extraction, seen: dict[str, str] | None = None):
         self.seen = seen or {}  # The fingerprints of the clips that it was trained on, by name
-        self.network, self.settings, self.device = network, settings, best_device()
+        self.network = network
+        self.settings = settings
+        self.device = best_device()
+        self.region = settings.region
+        self.tones = settings.tones
         description = settings.description() + digest(network.state_dict())
         self.identity = hashlib.sha256(description.encode()).hexdigest()[:16]
-        self.region, self.tones = settings.region, settings.tones
-        self.fast: Any = (network.eval() if settings.source == "video" else fold_norms(network)).to(self.device)
         if settings.source in ("image", "dmtnet"):
-            self.fast = fuse(self.fast.to(memory_format=torch.channels_last), self.device)
+            self.fast: Any = fuse(network, self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        else:
+            self.fast = (network.eval() if settings.source == "video" else fold_norms(network)).to(self.device)
 
     def _normalised(self, pictures: np.ndarray) -> Tensor:
         pixels = torch.from_numpy(pictures).to(self.device).movedim(-1, -3)
@@ -167,10 +181,10 @@ class FrozenNetwork:
         "`(steps, taps, size, size, 3)` bytes to `(steps, channels)`."
         pixels = self._normalised(clips)
         with autocast(self.device):
-            if self.settings.source in ("dmtnet", "video"):
-                return self.fast.features(pixels).float()
             if self.settings.source == "module":
                 return self.fast(pixels.squeeze(1).contiguous()).flatten(1).float()
+            if self.settings.source != "image":
+                return self.fast.features(pixels).float()
             appearance = self.fast(pixels[:, 1].contiguous(memory_format=torch.channels_last)).float()
         return torch.cat([appearance, motion_features(pixels)], dim=1)
 
@@ -189,7 +203,7 @@ class FrozenNetwork:
         values = np.concatenate(list(self.stream(sampler)))
         return Features(values, Clock(self.settings.rate), sampler.duration, **sampler.findings())
 
-# %% ../../nbs/frontends/extractor.ipynb #683113eb
+# %% ../../nbs/frontends/extractor.ipynb #7f822e52
 class Extractor(FrozenNetwork):
     "Call it on a video file to get `Features`."
 
@@ -197,10 +211,7 @@ class Extractor(FrozenNetwork):
     @on_device
     def create(
         cls,
-        backbone: str
-        | Path
-        | nn.Module
-        | None = None,  # A timm or video model's name, a DMTNet run, or your own module
+        backbone: Any = None,  # A timm or video model's name, a DMTNet run, or your own module
         rate: float | None = None,  # Steps per second; 5 by default, or 1 for a video model
         size: int | None = None,  # Of the square frames
         n_frames: int = 1,  # Above 1, your module takes `(batch, n_frames, 3, size, size)` instead of pictures
@@ -209,15 +220,18 @@ class Extractor(FrozenNetwork):
         device: Device = None,
     ) -> "Extractor":
         check_rate(rate)
-        backbone, seen = DEFAULT_BACKBONE if backbone is None else backbone, {}
+        backbone = DEFAULT_BACKBONE if backbone is None else backbone
+        seen = {}
         rate = float(rate or (1 if is_video_model(backbone) else EXTRACTION_RATE))
         if isinstance(backbone, nn.Module):
             taps = centred_taps(n_frames, rate) if n_frames > 1 else (1, [0])
-            network, settings = backbone, Extraction("module", {"layers": repr(backbone)}, rate, size or 224, *taps)
+            network = backbone
+            settings = Extraction("module", {"layers": repr(network)}, rate, size or 224, *taps)
         elif is_video_model(backbone):
             network, settings = _video_model(str(backbone), rate)
         elif Path(backbone).is_dir():
-            (network, settings), seen = _dmtnet(Path(backbone), rate, size), Run(backbone).seen()
+            network, settings = _dmtnet(Path(backbone), rate, size)
+            seen = Run(backbone).seen()
         else:
             network, settings = _image_model(str(backbone), rate, size)
         return cls(network, replace(settings, region=region or settings.region), seen)
@@ -248,28 +262,18 @@ class Extractor(FrozenNetwork):
     @on_device
     def load(cls, folder: Path, network: Any = None, *, device: Device = None) -> "Extractor":
         "If it was made from your own module, `network` is that module, or an extractor of it."
-        settings = Extraction.read(folder)
-        if network is not None:
-            return cls._around(network.network if isinstance(network, cls) else network, settings, folder)
-        if settings.source == "module":
-            raise InputError(
-                f"{folder} was your own module. Give features, or pass it as `extractor=` to `Detector.load`, "
-                "or as `backbone=` to train."
-            )
         with reading(folder, "an extractor"):
-            network = _rebuilt(settings)
-        Run(folder).load_weights(network)
-        return cls(network, settings, Run(folder).seen())
-
-    @classmethod
-    def _around(cls, network: Any, settings: Extraction, folder: Path) -> "Extractor":
-        "The extractor of `folder`, if `network` is the one that it was made from."
+            config = read_config(folder, "extractor")
+            settings = TypeAdapter(Extraction).validate_python(config["settings"])
+        if network is None:
+            return cls(_rebuilt(settings, folder), settings, config.get("seen"))
+        network = network.network if isinstance(network, cls) else network
         if not isinstance(network, nn.Module):
             raise InputError(f"The extractor must be the torch module of {folder}, and not a {type(network).__name__}.")
         if settings.source == "module":
             settings = replace(settings, arguments={"layers": repr(network)})
-        made = cls(network, settings, Run(folder).seen())
-        if made.identity != read_config(folder, "extractor")["identity"]:
+        made = cls(network, settings, config.get("seen"))
+        if made.identity != config["identity"]:
             raise InputError(
                 f"This module is not the extractor of {folder}: its layers or its weights differ. Pass the one that "
                 "the run was trained with."

@@ -20,17 +20,20 @@ from ..core.devices import has_bfloat16
 from ..dmt import DMT
 from .networks import fold_norms
 
-# %% ../../nbs/frontends/fused.ipynb #5
+# %% ../../nbs/frontends/fused.ipynb #05179cfd
 class FusedConv(nn.Module):
     "A convolution and its `activation`. Given a shortcut, it adds to that in place, before the activation."
 
     def __init__(self, layer: Any, dtype: torch.dtype, activation: str = "relu"):
         super().__init__()
-        self.weight, self.bias = layer.weight.detach().to(dtype), layer.bias.detach().to(dtype)
-        self.geometry, self.activation = (layer.padding, layer.stride, layer.dilation, layer.groups), activation
+        self.weight = layer.weight.detach().to(dtype)
+        self.bias = layer.bias.detach().to(dtype)
+        self.geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
+        self.activation = activation
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        operators, x = torch.ops.mkldnn, x.to(self.bias.dtype, memory_format=torch.channels_last)
+        operators = torch.ops.mkldnn
+        x = x.to(self.bias.dtype, memory_format=torch.channels_last)
         if not self.weight.is_mkldnn:  # the best layout depends on the size of the input
             self.weight = operators._reorder_convolution_weight(self.weight, *self.geometry, x.shape)
         arguments = (x, self.weight, self.bias, *self.geometry)
@@ -39,15 +42,18 @@ class FusedConv(nn.Module):
         shortcut = shortcut.to(x.dtype, memory_format=torch.channels_last)
         return operators._convolution_pointwise_.binary(shortcut, *arguments, "add", 1.0, self.activation, [], None)
 
-# %% ../../nbs/frontends/fused.ipynb #551a2b7c
+# %% ../../nbs/frontends/fused.ipynb #eb7bad3c
 @cache
 def _operators_agree(dtype: torch.dtype) -> bool:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        layer, x, shortcut = nn.Conv2d(8, 16, 3, stride=2, padding=1), torch.randn(2, 8, 9, 7), torch.randn(2, 16, 5, 4)
-        expected = torch.stack([layer(x), layer(x).relu(), (layer(x) + shortcut).relu()])
+        layer = nn.Conv2d(8, 16, 3, stride=2, padding=1)
+        x = torch.randn(2, 8, 9, 7)
+        plain = layer(x)
+        shortcut = torch.randn_like(plain)
+        expected = torch.cat([plain, plain.relu(), (plain + shortcut).relu()])
         try:
-            bare, rectified = FusedConv(layer, dtype, "none"), FusedConv(layer, dtype)
-            found = torch.stack([bare(x), rectified(x), rectified(x, shortcut)])
+            rectified = FusedConv(layer, dtype)
+            found = torch.cat([FusedConv(layer, dtype, "none")(x), rectified(x), rectified(x, shortcut)])
             return torch.allclose(found.float(), expected.float(), atol=0.05, rtol=0.02)  # bfloat16's rounding
         except Exception:  # missing, or changed in any way
             return False
@@ -56,11 +62,9 @@ def _operators_agree(dtype: torch.dtype) -> bool:
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
     "Whether `FusedConv` can be trusted here."
     x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    return (
-        x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _operators_agree(dtype)
-    )
+    return x86 and bool(torch.backends.mkldnn.enabled) and _operators_agree(dtype)
 
-# %% ../../nbs/frontends/fused.ipynb #ecbf2b3e
+# %% ../../nbs/frontends/fused.ipynb #27d113a3
 class FusedDMT(nn.Module):
     "A whole `DMT` whose attention norm is folded. It works in place, on channels-last memory."
 
@@ -74,17 +78,30 @@ class FusedDMT(nn.Module):
         self.weights = [weight.detach().to(dtype).contiguous() for weight in weights]
 
     def forward(self, x: Tensor) -> Tensor:
-        (n_frames, groups, size), (bias, squeeze, expand, kernel_bias, first, second) = self.sizes, self.weights
-        clips = x.permute(0, 2, 3, 1).view(len(x) // n_frames, n_frames, -1, x.shape[1])  # pixels on the third axis
-        summary, per_pixel, width = clips.sum(2), 1 / clips.shape[2], groups * size  # `mean` would copy bfloat16
+        n_frames, groups, size = self.sizes
+        bias, squeeze, expand, kernel_bias, first, second = self.weights
+        width = groups * size  # The channels that are mixed over time
+        clips = x.permute(0, 2, 3, 1).view(
+            len(x) // n_frames, n_frames, -1, x.shape[1]
+        )  # (batch, frames, pixels, channels)
+        summary = clips.sum(2)  # `mean` would copy bfloat16, so the products below divide by the pixels
+        per_pixel = 1 / clips.shape[2]
+
+        # Attention: a gate for each frame and channel.
         taps = functional.pad(summary, (0, 0, 1, 1)).unfold(1, 3, 1).reshape(len(x), -1)
         gate = torch.addmm(bias, taps, squeeze, alpha=per_pixel).relu_().mm(expand).sigmoid_()
         gate = gate.view(-1, n_frames, 1, x.shape[1])
-        own_gate, own = gate.narrow(3, 0, width), clips.narrow(3, 0, width)
+        own_gate = gate.narrow(3, 0, width)
+        own = clips.narrow(3, 0, width)
+
+        # A kernel of three taps for each clip and channel, from its gated history.
         histories = summary.narrow(2, 0, width).mul_(own_gate[:, :, 0]).view(-1, n_frames, groups, size)
-        hidden = torch.baddbmm(kernel_bias, histories.permute(2, 0, 3, 1).flatten(1, 2), first, alpha=per_pixel).relu_()
+        histories = histories.permute(2, 0, 3, 1).flatten(1, 2)  # (groups, batch * size, frames)
+        hidden = torch.baddbmm(kernel_bias, histories, first, alpha=per_pixel).relu_()
         kernels = hidden.bmm(second).mT.softmax(1).view(groups, 3, -1, size)
         before, now, after = kernels.permute(1, 2, 0, 3).reshape(3, -1, 1, 1, width).unbind()
+
+        # The middle tap is applied with the gate, and each group's side taps are added at its dilation.
         gated = own * own_gate
         own_gate.mul_(now)
         clips.mul_(gate)
@@ -95,14 +112,15 @@ class FusedDMT(nn.Module):
             output.narrow(1, 0, length).addcmul_(source.narrow(1, dilation, length), later)
         return x
 
-# %% ../../nbs/frontends/fused.ipynb #e94e79ec
+# %% ../../nbs/frontends/fused.ipynb #bc6ce7cd
 class FusedBlock(nn.Module):
     "A basic or bottleneck block whose norms are folded."
 
     def __init__(self, block: Any, dtype: torch.dtype):
         super().__init__()
         *layers, self.last = (FusedConv(layer, dtype) for layer in block.children() if type(layer) is nn.Conv2d)
-        self.body, self.shortcut = nn.Sequential(*layers), nn.Sequential()
+        self.body = nn.Sequential(*layers)
+        self.shortcut = nn.Sequential()
         for dmt in block.act1.children():
             if isinstance(dmt, DMT):
                 whole = dmt.attention is not None and len(dmt.kernels) and dmt.gated_kernels
@@ -121,13 +139,15 @@ def _is_plain(block: nn.Module) -> bool:
 
 def fuse(model: nn.Module, device: torch.device) -> nn.Module:
     "The quickest copy of `model` that we can make for `device`. Call it under `autocast` and `inference_mode`."
-    model, dtype = fold_norms(model).to(device), torch.bfloat16 if has_bfloat16(device) else torch.float32
+    model = fold_norms(model).to(device)
+    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
     if not can_fuse(device, dtype):
         return model
     resnets: list[Any] = [module for module in model.modules() if type(module) is ResNet]
     for resnet in resnets:
         if [type(resnet.conv1), type(resnet.bn1), type(resnet.act1)] == [nn.Conv2d, nn.Identity, nn.ReLU]:
-            resnet.conv1, resnet.act1 = FusedConv(resnet.conv1, dtype), nn.Identity()
+            resnet.conv1 = FusedConv(resnet.conv1, dtype)
+            resnet.act1 = nn.Identity()
         for stage in (resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
             for index, block in enumerate(stage):
                 stage[index] = FusedBlock(block, dtype) if _is_plain(block) else block

@@ -16,15 +16,14 @@ from torch.nn.utils import fuse_conv_bn_eval
 from ..dmtnet import DMTNet
 from ..encoder import ClipNet
 
-# %% ../../nbs/frontends/networks.ipynb #180947bc
+# %% ../../nbs/frontends/networks.ipynb #7d93ddca
 def create_network(**arguments: Any) -> Any:
     "A `DMTNet`, or a `ClipNet`, which has the same methods."
     if arguments.get("backbone") != "small":
         return DMTNet(**arguments)
     unused = ("backbone", "backbone_arguments", "pretrained", "mean", "std")
-    return ClipNet(
-        **{name: arguments[name] for name in arguments if name not in unused}, **arguments["backbone_arguments"]
-    )
+    own = {name: value for name, value in arguments.items() if name not in unused}
+    return ClipNet(**own, **arguments["backbone_arguments"])
 
 
 def rebuild(arguments: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/frontends/steps.ipynb #b74a408b
+# %% ../../nbs/frontends/steps.ipynb #0d862fd0
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from pydantic import TypeAdapter
 
 from ..encoder import step_pictures
 from ..io.footage import Lookout
@@ -24,7 +25,7 @@ from ..io.region import Region
 from ..io.tones import PLAIN, Tones
 from ..io.video import Sampler
 
-# %% ../../nbs/frontends/steps.ipynb #1557f874
+# %% ../../nbs/frontends/steps.ipynb #5a3636fe
 def step_clips(frames: Iterable[Any], per_step: int, taps: list[int]) -> Iterator[list[Any]]:
     "For step `i`, the frames at `i * per_step + tap`."
     recent: deque[Any] = deque(maxlen=max(taps[-1], per_step) - min(taps[0], 0) + 1)
@@ -50,14 +51,14 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     ]
     per_step, gap = min(choices, key=lambda pair: abs(math.log(pair[1] * n_frames / pair[0] / span)) + pair[0] / 20)
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
-    return per_step, [first + gap * n for n in range(n_frames)]
+    return per_step, list(range(first, per_step - first, gap))
 
-# %% ../../nbs/frontends/steps.ipynb #d3412789
+# %% ../../nbs/frontends/steps.ipynb #865cfa90
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
 
-    rate: float  # Steps a second
+    rate: int | float  # Steps a second. A whole number stays one, since the repr shows the difference
     per_step: int  # Samples in a step; an odd number, so that one lies at its centre
     size: tuple[int, int]  # Height and width
     region: Region | None = None
@@ -65,8 +66,7 @@ class StepReader:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "StepReader":
-        region = config["region"] and Region(*config["region"])
-        return cls(config["rate"], config["per_step"], tuple(config["size"]), region, Tones.from_config(config))
+        return TypeAdapter(cls).validate_python(config)
 
     def sampler(self, video: str | Path) -> Lookout:
         return Lookout(video, self.rate * self.per_step, self.size, self.region, self.tones)

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['is_video_model', 'VideoModel']
 
-# %% ../../nbs/frontends/video_models.ipynb #225baa22
-import importlib.util
+# %% ../../nbs/frontends/video_models.ipynb #3a0c79fb
 import json
 import re
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from ..core.errors import InputError, listing, reading
 from ..core.files import is_stored
 
-# %% ../../nbs/frontends/video_models.ipynb #dbfb5774
+# %% ../../nbs/frontends/video_models.ipynb #ae8cfaa2
 # The kinds that we know, and the parts of each that features do not need.
 _UNUSED = {"xclip": ["text_model", "prompts_generator"], "vjepa2": ["predictor"], "videomae": [], "timesformer": []}
 
@@ -28,18 +27,19 @@ def is_video_model(backbone: Any) -> bool:
     if not isinstance(backbone, str | Path):
         return False
     if (path := Path(backbone)).is_dir():
-        return (
-            (path / "config.json").exists()
-            and "model_type" in (path / "config.json").read_text(errors="replace")
-            and not is_stored(path)
-        )
+        config = path / "config.json"
+        return config.exists() and b"model_type" in config.read_bytes() and not is_stored(path)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(backbone))) and not path.parent.exists()
 
 
 def _transformers() -> Any:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError("Video models need the transformers extra. In a clone of tcm: pip install '.[transformers]'")
-    return importlib.import_module("transformers")
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise InputError(
+            "Video models need the transformers extra. In a clone of tcm: pip install '.[transformers]'"
+        ) from None
+    return transformers
 
 
 def _statistics(name: str) -> tuple[list[float], list[float]]:
@@ -54,7 +54,7 @@ def _statistics(name: str) -> tuple[list[float], list[float]]:
         f"{name} has no processor_config.json or preprocessor_config.json that says how to scale its pictures."
     )
 
-# %% ../../nbs/frontends/video_models.ipynb #e326b903
+# %% ../../nbs/frontends/video_models.ipynb #5da3db5c
 def _model_class(classifier: bool) -> Any:
     return _transformers().AutoModelForVideoClassification if classifier else _transformers().AutoModel
 
@@ -73,14 +73,15 @@ class VideoModel(nn.Module):
         super().__init__()
         self.arguments: dict[str, Any] = {"config": config, "mean": mean, "std": std}
         self.kind = config["model_type"]
-        unused, library, vision = _UNUSED[self.kind], _transformers(), config.get("vision_config", config)
-        self.model = model or _model_class(classifier).from_config(library.AutoConfig.for_model(**config))
-        for name in unused:
+        self.model = model or _model_class(classifier).from_config(_transformers().AutoConfig.for_model(**config))
+        for name in _UNUSED[self.kind]:
             delattr(self.model.base_model, name)
         if classifier:
             self.arguments["classifier"] = True
             self.model.classifier = nn.Identity()
-        self.mean, self.std, self.size = tuple(mean), tuple(std), vision.get("crop_size") or vision["image_size"]
+        self.mean, self.std = tuple(mean), tuple(std)
+        vision = config.get("vision_config", config)
+        self.size = vision.get("crop_size") or vision["image_size"]
         self.n_frames = vision.get("num_frames") or min(16, vision["frames_per_clip"])
 
     @classmethod

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_times', 'signature', 'cached_signature', 'alike']
 
-# %% ../../nbs/io/copies.ipynb #48c04145
+# %% ../../nbs/io/copies.ipynb #9c327072
 import base64
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -16,10 +16,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..core.errors import InputError
-from .video import frames_at, read_header, survey
+from .video import frames_at, stated_length
 
-# %% ../../nbs/io/copies.ipynb #25fa5335
-_STRETCHES, _SAMPLES, _RATE, _SIDE = 12, 40, 20, 32
+# %% ../../nbs/io/copies.ipynb #b2312063
+_STRETCHES = 12
+_SIDE = 32
 _LUMA = np.array([0.3, 0.59, 0.11], np.float32)
 
 
@@ -27,7 +28,7 @@ def sample_times(seconds: float) -> np.ndarray:
     "`(stretches, samples)`, for a video of this length. In a short one, some are past its end."
     last = max(min(seconds, 3600) / 2 - 1.25, _STRETCHES - 1)
     starts = 2 * np.linspace(0, last, _STRETCHES).round()
-    return starts[:, None] + (np.arange(_SAMPLES) + 0.45) / _RATE
+    return starts[:, None] + (np.arange(40) + 0.45) / 20  # two seconds, at 20 a second
 
 # %% ../../nbs/io/copies.ipynb #5f9ea741
 _MIDDLE = slice(6 * _SIDE, -6 * _SIDE)  # Of the cells, row by row
@@ -65,7 +66,7 @@ def _unusual(changes: np.ndarray, count: int) -> np.ndarray:
     middle = shares - edges
     return middle + edges * min(1, np.linalg.norm(middle) / (np.linalg.norm(edges) + 1e-6))
 
-# %% ../../nbs/io/copies.ipynb #6ab62edc
+# %% ../../nbs/io/copies.ipynb #03fdecce
 _BITS = 1536
 _RECORD = np.dtype([("signs", "u1", _BITS // 8), ("picture", "u1", 64), ("colour", "u1", 3), ("tolerance", "u1")])
 
@@ -79,36 +80,28 @@ def _projected_signs(vector: np.ndarray) -> np.ndarray:
     spread = dct(np.where(random[_BITS:] % 2, vector, -vector))
     return np.packbits(spread[random[:_BITS] % len(vector)] > 0)
 
-
-def _sign(pictures: np.ndarray, shown: np.ndarray) -> str:
-    "For `(stretches, samples, side, side, 3)` bytes. The samples that are not `shown` repeat the last frame."
-    changes = _changes(pictures @ _LUMA)
+# %% ../../nbs/io/copies.ipynb #c5559474
+def signature(path: Path) -> str:
+    "348 characters that say how a video or a folder of pictures changes. Empty if it is still, or cannot be read."
+    try:
+        seconds = stated_length(path)
+        times = sample_times(seconds).ravel()
+        pictures = frames_at(path, times.clip(max=seconds), (_SIDE, _SIDE))
+    except InputError:  # it is refused when it is needed
+        return ""
+    shown = times < seconds  # the other samples repeat the last frame
+    changes = _changes(pictures.reshape(_STRETCHES, -1, _SIDE, _SIDE, 3) @ _LUMA)
     count = round(len(changes) * shown.mean())
     unusual = _unusual(changes, count)
     if (unusual[:, _MIDDLE] ** 2).sum() < 0.4:
         return ""
     mean = pictures[shown].mean(axis=0)
-    picture = (mean @ _LUMA).reshape(8, 4, 8, 4).mean(axis=(1, 3))
+    picture = (mean @ _LUMA).reshape(8, 4, 8, 4).mean(axis=(1, 3)).ravel().round()
+    colour = mean.mean(axis=(0, 1)).round()
     grain = np.median(abs(changes[: count + 1]))
-    percent = min(18 + 5 * grain, 32)
-    fields = (
-        _projected_signs(unusual.ravel()),
-        picture.ravel().round(),
-        mean.mean(axis=(0, 1)).round(),
-        round(percent),
-    )
-    return base64.b64encode(np.array(fields, _RECORD).tobytes()).decode()
-
-# %% ../../nbs/io/copies.ipynb #389b6790
-def signature(path: Path) -> str:
-    "348 characters that say how a video or a folder of pictures changes. Empty if it is still, or cannot be read."
-    try:
-        seconds = survey(path).end if path.is_dir() else read_header(path).seconds
-        times = sample_times(seconds)
-        pictures = frames_at(path, times.clip(max=seconds).ravel(), (_SIDE, _SIDE))
-    except InputError:  # it is refused when it is needed
-        return ""
-    return _sign(pictures.reshape(*times.shape, _SIDE, _SIDE, 3), times < seconds)
+    tolerance = round(min(18 + 5 * grain, 32))
+    record = np.array((_projected_signs(unusual.ravel()), picture, colour, tolerance), _RECORD)
+    return base64.b64encode(record.tobytes()).decode()
 
 
 @lru_cache(10_000)
@@ -130,15 +123,14 @@ def _close_pairs(records: np.ndarray) -> Iterator[tuple[int, int]]:
             close = differing <= np.maximum(allowed[first], allowed[second])
             yield from zip(first[close].tolist(), second[close].tolist())
 
-# %% ../../nbs/io/copies.ipynb #e36e9837
-def _spare(first: np.void, second: np.void) -> float:
-    "By how many percent of their signs two records are within their tolerance. Below zero, they are no copies."
+# %% ../../nbs/io/copies.ipynb #b9ee5137
+def _are_copies(first: np.void, second: np.void) -> bool:
+    "Whether two records agree in their pictures, their colours and enough of their signs."
     picture = (first["picture"].astype(float) - second["picture"]).std()
     colour = abs(first["colour"].astype(float) - second["colour"]).max()
-    if picture > 2.5 or colour > 6:
-        return -np.inf
     differing = 100 * np.bitwise_count(first["signs"] ^ second["signs"]).sum() / _BITS
-    return max(first["tolerance"], second["tolerance"]) - 4 * max(0.0, picture - 0.6) - differing
+    allowed = max(first["tolerance"], second["tolerance"]) - 4 * max(0.0, picture - 0.6)
+    return picture <= 2.5 and colour <= 6 and differing <= allowed
 
 
 def alike(signatures: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -146,4 +138,4 @@ def alike(signatures: Mapping[str, str]) -> list[tuple[str, str]]:
     names = sorted(name for name, text in signatures.items() if text)
     records = np.frombuffer(b"".join(base64.b64decode(signatures[name]) for name in names), _RECORD)
     pairs = {(min(pair), max(pair)) for pair in _close_pairs(records)}
-    return [(names[a], names[b]) for a, b in sorted(pairs) if _spare(records[a], records[b]) >= 0]
+    return [(names[a], names[b]) for a, b in sorted(pairs) if _are_copies(records[a], records[b])]

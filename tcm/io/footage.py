@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['LONGEST_LOSS', 'blank_colour', 'Lookout']
 
-# %% ../../nbs/io/footage.ipynb #b8b8be5f
+# %% ../../nbs/io/footage.ipynb #5205dfb6
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
@@ -41,52 +42,46 @@ def blank_colour(thumbnail: np.ndarray) -> np.ndarray | None:
     only_a_clock = colour.max() < 20 and not centre.any() and _is_writing(top) and _is_writing(bottom)
     return colour if only_a_clock or not marks.any() else None
 
-# %% ../../nbs/io/footage.ipynb #2349ffd9
+# %% ../../nbs/io/footage.ipynb #68fc0b46
 class _Unchanged:
-    "Collects the long stretches in which an array stays within `tolerance` of how it began."
+    "Collects the stretches in which an array stays within `tolerance` of how it began."
+
+    first: Any = None  # The array that began the present stretch, if there is one
+    latest: Any
 
     def __init__(self, tolerance: int, exact: float = 0):
         self.tolerance = tolerance
         self.exact = exact  # The least fraction of a stretch's arrays that equal the one before
-        self.ended: list[list[float]] = []
-        self._begin(None, 0, 0)
+        self.ends: dict[float, float] = {}  # By start. A stretch that does not count has no length
 
-    def _begin(self, values: np.ndarray | None, start: float, end: float) -> None:
-        self.first = self.latest = values
-        self.span = [start, start if values is None else end]
-        self.count = self.repeats = 0
-
-    def add(self, values: np.ndarray | None, start: float, end: float) -> None:
-        "None belongs to no stretch."
-        if values is None or self.latest is None or abs(values - self.first).max() > self.tolerance:
-            self.ended = self.stretches()
-            self._begin(values, start, end)
-            return
-        self.count += 1
-        self.repeats += np.array_equal(values, self.latest)
-        self.latest = values
-        self.span[1] = end
-
-    def stretches(self) -> list[list[float]]:
-        counts = _is_long(self.span) and self.repeats >= self.exact * self.count
-        return [*self.ended, self.span] if counts else self.ended
-
-
-def _is_long(stretch: list[float]) -> bool:
-    return stretch[1] - stretch[0] > LONGEST_LOSS + 1e-3
-
-
-def _joined(stretches: list[list[float]]) -> list[list[float]]:
-    "In order, to the millisecond, with those that touch as one."
-    joined: list[list[float]] = []
-    for start, end in np.round(sorted(stretches), 3).tolist():
-        if joined and start <= joined[-1][1]:
-            joined[-1][1] = max(joined[-1][1], end)
+    def add(self, values: np.ndarray | None, frame: Frame) -> None:
+        "Take the `values` of the next `frame`. None belongs to no stretch."
+        if values is None or self.first is None or abs(values - self.first).max() > self.tolerance:
+            self.first = values
+            self.start = frame.start
+            self.spare_repeats = 0.0
         else:
-            joined.append([start, end])
+            self.spare_repeats += np.array_equal(values, self.latest) - self.exact
+        self.latest = values
+        if values is not None:
+            self.ends[self.start] = frame.end if self.spare_repeats >= 0 else self.start
+
+
+def _is_long(start: float, end: float) -> bool:
+    return end - start > LONGEST_LOSS + 1e-3
+
+
+def _long_ones(stretches: Iterable[tuple[float, float]]) -> list[list[float]]:
+    "The long `stretches`, in order and to the millisecond, with those that touch as one."
+    joined: list[list[float]] = []
+    for start, end in np.round(sorted(own for own in stretches if _is_long(*own)), 3).tolist():
+        if joined and start <= joined[-1][1]:
+            start, earlier_end = joined.pop()
+            end = max(end, earlier_end)
+        joined.append([start, end])
     return joined
 
-# %% ../../nbs/io/footage.ipynb #31b61431
+# %% ../../nbs/io/footage.ipynb #13e1b829
 @dataclass
 class Lookout(Sampler):
     "A `Sampler` that finds the missing and the still stretches of what it has read."
@@ -97,7 +92,7 @@ class Lookout(Sampler):
         self._blank = _Unchanged(tolerance=2 * _NOISE)
         self._still = _Unchanged(tolerance=16, exact=0.25)
         self._lengths: Counter[float] = Counter()  # How many frames last each time
-        self._held: list[list[float]] = []  # The start and end of each frame that lasts long
+        self._held: dict[float, float] = {}  # The end of each frame that lasts long, by its start
 
     def decoded(self) -> Iterator[Frame]:
         for frame in super().decoded():
@@ -121,10 +116,10 @@ class Lookout(Sampler):
         is_blank = blank_colour(thumbnail) is not None
         if is_blank or self._blank.first is not None:
             for frame in self._waiting:
-                self._blank.add(blank_colour(self._thumbnail(frame)), frame.start, frame.end)
-        if is_held := _is_long([last.start, last.end]):
-            self._held.append([last.start, last.end])
-        self._still.add(None if is_blank or is_held else thumbnail, last.start, last.end)
+                self._blank.add(blank_colour(self._thumbnail(frame)), frame)
+        if is_held := _is_long(last.start, last.end):
+            self._held[last.start] = last.end
+        self._still.add(None if is_blank or is_held else thumbnail, last)
         self._waiting.clear()
 
     def findings(self) -> dict[str, list[list[float]]]:
@@ -132,8 +127,8 @@ class Lookout(Sampler):
         if self._waiting:
             self._look()
         ((usual, _),) = self._lengths.most_common(1)
-        gaps = [[start + usual, end] for start, end in self._held if end - start > 3 * usual]
-        missing = [*filter(_is_long, [[0, self._begins], *gaps, *self._blank.stretches()])]
-        if self._blank.span == [self._begins, self.duration]:  # blank throughout, however short
-            missing = [[0, self.duration]]
-        return {"missing": _joined(missing), "still": _joined(self._still.stretches())}
+        gaps = [(start + usual, end) for start, end in self._held.items() if end - start > 3 * usual]
+        missing = _long_ones([(0.0, self._begins), *gaps, *self._blank.ends.items()])
+        if self._blank.ends.get(self._begins) == self.duration:  # blank throughout, however short
+            missing = [[0.0, float(np.round(self.duration, 3))]]
+        return {"missing": missing, "still": _long_ones(self._still.ends.items())}

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Crop', 'Region', 'parse_crop', 'place_crop']
 
-# %% ../../nbs/io/region.ipynb #8d3c4295
+# %% ../../nbs/io/region.ipynb #7594219d
 import math
 import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator
 
 from ..core.errors import InputError
 
-# %% ../../nbs/io/region.ipynb #586fbe05
+# %% ../../nbs/io/region.ipynb #2638d5de
 class Region(NamedTuple):
     "A box in a picture of `frame_width` by `frame_height` pixels."
 
@@ -29,20 +30,20 @@ class Region(NamedTuple):
     def __str__(self) -> str:
         return "{},{},{},{} of {} x {} pixels".format(*self)
 
-    def box(self, width: float, height: float, source: object) -> tuple[float, float, float, float]:
+    def box(self, width: float, height: float, source: object) -> tuple[float, ...]:
         "Left, top, right and bottom, as fractions of a picture of this size."
         if not math.isclose(width / height, self.frame_width / self.frame_height, rel_tol=0.02):
             raise InputError(
                 f"{source} is {width:.0f} x {height:.0f} pixels, which is another shape than the crop {self} was made "
                 "for. Give videos of the same view, or train with --crop full."
             )
-        left, right = self.x / self.frame_width, (self.x + self.width) / self.frame_width
-        return left, self.y / self.frame_height, right, (self.y + self.height) / self.frame_height
+        x, y, box_width, box_height, across, down = self
+        return x / across, y / down, (x + box_width) / across, (y + box_height) / down
 
-# %% ../../nbs/io/region.ipynb #b592313e
+# %% ../../nbs/io/region.ipynb #793f62b4
 def parse_crop(crop: Any) -> Any:
     "Four whole numbers from text or a sequence. `full` and None pass."
-    if crop is None or (isinstance(crop, str) and crop == "full"):
+    if crop is None or str(crop) == "full":
         return crop
     text = crop if isinstance(crop, str) or not hasattr(crop, "__iter__") else ",".join(map(str, crop))
     numbers = re.split(r"[\s,;]+", str(text).strip("()[] "))
@@ -59,7 +60,7 @@ def place_crop(crop: Any, sizes: Mapping[Any, tuple[int, int]]) -> Region | None
     if (crop := parse_crop(crop)) in (None, "full") or not sizes:
         return None
     examples = {size: name for name, size in sizes.items()}
-    described = " and ".join(f"{name} is {size[0]} x {size[1]}" for size, name in list(examples.items())[:2])
+    described = " and ".join(f"{name} is {size[0]} x {size[1]}" for size, name in islice(examples.items(), 2))
     if len(examples) > 1:
         raise InputError(f"--crop is in pixels, so it needs videos of one size, but {described}.")
     region = Region(*crop, *next(iter(examples)))  # type: ignore[call-arg]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'HDR_TRANSFERS', 'Tones', 'deep_grey', 'find_levels', 'scale_grey', 'map_hdr']
 
-# %% ../../nbs/io/tones.ipynb #6fb000d2
+# %% ../../nbs/io/tones.ipynb #4a8c0dbf
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 from PIL import Image, ImageFilter
+from pydantic import TypeAdapter
 
-# %% ../../nbs/io/tones.ipynb #b65b4105
+# %% ../../nbs/io/tones.ipynb #6d51a351
 class Tones(NamedTuple):
     "How deep grey and HDR become bytes."
 
@@ -24,8 +25,7 @@ class Tones(NamedTuple):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tones":
-        levels, map_hdr = config["tones"]
-        return cls(levels and tuple(levels), map_hdr)
+        return TypeAdapter(cls).validate_python(config["tones"])
 
 
 PLAIN = Tones()  # As a player shows a video
@@ -60,16 +60,19 @@ def scale_grey(grey: np.ndarray, levels: tuple[int, int] | None) -> np.ndarray:
     scaled = (grey.astype(np.int32) - black) * 256 // (white - black)
     return np.dstack([scaled.clip(0, 255).astype(np.uint8)] * 3)
 
-# %% ../../nbs/io/tones.ipynb #047a7893
+# %% ../../nbs/io/tones.ipynb #fdca8a04
 HDR_TRANSFERS = (16, 18)  # PQ and HLG, as numbered in ITU-T H.273
-_BT709, _BT2020, _DISPLAY_P3, _GRID = 1, 9, 12, 65
+_BT709 = 1
+_BT2020 = 9
+_DISPLAY_P3 = 12
+_GRID = 65
 
 
 @cache
 def _hdr_table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
-    blue, green, red = np.meshgrid(*[np.linspace(0, 2**16 - 1, _GRID)] * 3, indexing="ij")
-    colours = np.stack([red, green, blue], axis=-1).round().astype(np.uint16)
-    grid: Any = av.VideoFrame.from_ndarray(colours.reshape(-1, _GRID, 3), "rgb48le")
+    levels = np.linspace(0, 2**16 - 1, _GRID).round().astype(np.uint16)
+    colours = levels[np.indices([_GRID] * 3).T]  # (blue, green, red, RGB)
+    grid: Any = av.VideoFrame.from_ndarray(colours.reshape(-1, _GRID, 3).copy(), "rgb48le")
     grid.color_trc = transfer
     grid.color_primaries = primaries if primaries in (_BT709, _DISPLAY_P3) else _BT2020
     shown = grid.reformat(dst_color_trc=_BT709, dst_color_primaries=_BT709).to_ndarray()

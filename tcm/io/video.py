@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
            'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'frames_at', 'Header', 'has_sound',
-           'read_header', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
+           'read_header', 'stated_length', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
 
-# %% ../../nbs/io/video.ipynb #de0bec02
-import heapq
+# %% ../../nbs/io/video.ipynb #ae372864
 import math
 import re
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, lru_cache
-from itertools import chain, islice
+from functools import cache, cached_property, lru_cache
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -26,7 +26,8 @@ import av
 import numpy as np
 from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer
-from av.video.reformatter import VideoReformatter
+from av.stream import Disposition
+from av.video.reformatter import ColorRange, VideoReformatter
 from PIL import Image, ImageOps
 
 from ..core.errors import InputError, check_limit, log, reading
@@ -41,7 +42,7 @@ EXTRACTION_RATE = 5  # Steps a second, unless the user says otherwise
 FOLDER_RATE = 25  # Pictures carry no times, and recognition needs only their order.
 Size = int | tuple[int, int]  # The short side, or exactly (height, width)
 
-# %% ../../nbs/io/video.ipynb #75138706
+# %% ../../nbs/io/video.ipynb #99306136
 def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     "Whether to swap the axes, and then the step, 1 or -1, along rows and along columns."
     try:
@@ -49,71 +50,56 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
         matrix: Any = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
         a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
     except ValueError:  # beside side data that PyAV has no name for, it gives only the angle
-        angle = math.radians(frame.rotation)
-        a, b, c, d = math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)
+        a = d = math.cos(math.radians(frame.rotation))
+        c = math.sin(math.radians(frame.rotation))
+        b = -c
     swap = abs(b) > abs(a)
     down, across = (b, c) if swap else (d, a)
     return swap, -1 if down < 0 else 1, -1 if across < 0 else 1
 
-# %% ../../nbs/io/video.ipynb #0800f3b3
+# %% ../../nbs/io/video.ipynb #2268b635
 _SCALER_SPACES = (0, 1, 2, 4, 5, 6, 7, 9)  # As numbered in ITU-T H.273
-_UNSPECIFIED, _YCGCO, _BT2020, _FULL_RANGE = 2, 8, 9, 2
+_UNSPECIFIED = 2
+_YCGCO = 8
+_BT2020 = 9
 
 
 def _rgb(frame: Any, height: int, width: int, scaler: VideoReformatter) -> np.ndarray:
-    tags = frame.colorspace, frame.color_trc, frame.color_primaries
-    space = frame.colorspace
+    "The stored picture at this size, as `(height, width, 3)` bytes."
+    space, *tags = frame.colorspace, frame.color_trc, frame.color_primaries
     frame.color_trc = frame.color_primaries = _UNSPECIFIED  # not converted here, yet the scaler may refuse odd ones
     frame.colorspace = space if space in _SCALER_SPACES else _BT2020
-    try:
-        if space != _YCGCO:
-            return scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
-        planes = scaler.reformat(frame, width, height, "yuv444p", interpolation="AREA").to_ndarray().astype(float)
-    finally:
-        frame.colorspace, frame.color_trc, frame.color_primaries = tags  # a held frame is converted again
-    black, white = (0, 255) if frame.color_range == _FULL_RANGE else (16, 235)
-    luma, green, orange = planes[0] - black, planes[1] - 128, planes[2] - 128
-    colours = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
+    pixels = "yuv444p" if space == _YCGCO else "rgb24"
+    picture = scaler.reformat(frame, width, height, pixels, interpolation="AREA").to_ndarray()
+    frame.colorspace, frame.color_trc, frame.color_primaries = space, *tags  # a held frame is converted again
+    if space != _YCGCO:
+        return picture
+    black, white = (0, 255) if frame.color_range == ColorRange.JPEG else (16, 235)
+    colours = (picture.transpose(1, 2, 0) - (black, 128.0, 128.0)) @ [[1, 1, 1], [-1, 1, -1], [1, 0, -1]]
     return (colours * 255 / (white - black)).round().clip(0, 255).astype(np.uint8)
 
-
-def _read_picture(path: Path) -> av.VideoFrame:
-    with Image.open(path) as stored:
-        check_limit(path, "pixels in a frame", stored.width * stored.height)
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):
-        return av.VideoFrame.from_ndarray(np.asarray(image).astype(np.uint16), "gray16le")
-    return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")))
-
-# %% ../../nbs/io/video.ipynb #ad6e9646
+# %% ../../nbs/io/video.ipynb #d099771a
 @lru_cache(8)
-def _cropper(width: int, height: int, pixels: str, box: tuple[float, ...], thread: int) -> Any:
-    "A filter for frames of one kind. Two threads must not share one."
-    x, y, x_end, y_end = (round(side * place) for side, place in zip((width, height) * 2, box))
-    x, y = x // 2 * 2, y // 2 * 2  # colour is stored for pairs of pixels, and a cut between them garbles some formats
+def _cropper(width: int, height: int, pixels: str, box: tuple, orientation: tuple, thread: int) -> Any:
+    "A filter that cuts an upright `box` from frames of one kind. Two threads must not share one."
+    swap, down, across = orientation
+    corners = np.reshape(box, (2, 2))  # (near or far, x or y)
+    corners = np.where([across > 0, down > 0], corners, 1 - corners[::-1])
+    near, far = np.round((corners[:, ::-1] if swap else corners) * (width, height))
+    near -= near % 2  # colour is stored for pairs of pixels, and a cut between them garbles some formats
     graph = Graph()
     source = graph.add_buffer(width=width, height=height, format=av.VideoFormat(pixels), time_base=Fraction(1))
-    crop = graph.add("crop", f"w={max(1, x_end - x)}:h={max(1, y_end - y)}:x={x}:y={y}:exact=1")
+    crop = graph.add("crop", "w={}:h={}:x={}:y={}:exact=1".format(*np.maximum(1, far - near), *near))
     graph.link_nodes(source, crop, graph.add("buffersink")).configure()
     return graph
 
 
-def _cropped(frame: av.VideoFrame, box: tuple[float, ...], swap: bool, down: int, across: int) -> av.VideoFrame:
-    left, right = (box[0], box[2]) if across > 0 else (1 - box[2], 1 - box[0])
-    top, bottom = (box[1], box[3]) if down > 0 else (1 - box[3], 1 - box[1])
-    stored = (top, left, bottom, right) if swap else (left, top, right, bottom)
-    graph = _cropper(frame.width, frame.height, frame.format.name, stored, get_ident())
-    graph.push(frame)
-    return graph.pull()
-
-
 def fitted(size: Size, height: float, width: float) -> tuple[int, int]:
     "The height and width that `size` means for a picture of this shape."
-    if isinstance(size, int):
-        return round(height * size / min(height, width)), round(width * size / min(height, width))
-    return size
+    short = min(height, width)
+    return (round(height * size / short), round(width * size / short)) if isinstance(size, int) else size
 
-# %% ../../nbs/io/video.ipynb #3bef3db3
+# %% ../../nbs/io/video.ipynb #c5d93592
 @dataclass(frozen=True)
 class Frame:
     "A picture that is on the screen from `start` until `end`, and is converted only if it is wanted."
@@ -124,131 +110,154 @@ class Frame:
     decoded: av.VideoFrame | None = None  # None if `path` is a picture
     pixel_aspect: float = 1.0
 
-    def _upright(self, frame: av.VideoFrame) -> tuple[float, float]:
-        stored = (frame.height, frame.width * self.pixel_aspect)
-        return stored[::-1] if _orientation(frame)[0] else stored
+    @cached_property
+    def stored(self) -> av.VideoFrame:
+        "The decoded frame, or the content of the picture's file."
+        if self.decoded:
+            return self.decoded
+        with reading(self.path, "a picture"), Image.open(self.path) as file:
+            check_limit(self.path, "pixels in a frame", file.width * file.height)
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):
+                return av.VideoFrame.from_ndarray(np.asarray(image).astype(np.uint16), "gray16le")
+            return av.VideoFrame.from_image(image)
+
+    def _upright(self) -> tuple[float, float]:
+        sides = (self.stored.width * self.pixel_aspect, self.stored.height)
+        return sides[::-1] if _orientation(self.stored)[0] else sides
 
     def size(self) -> tuple[int, int]:
         "The width and height, as a player shows it."
-        with reading(self.path, "a picture"):
-            height, width = self._upright(self.decoded or _read_picture(self.path))
+        width, height = self._upright()
         return round(width), round(height)
 
     def is_mirrored(self) -> bool:
         "Whether a player shows the stored picture mirrored, and not only turned."
-        swap, down, across = _orientation(self.decoded) if self.decoded else (False, 1, 1)
+        swap, down, across = _orientation(self.stored)
         return swap == (down == across)
 
     def deep_grey(self) -> np.ndarray | None:
         "The stored values, if they are grey of more than 8 bits."
         with reading(self.path, "a picture"):
-            return deep_grey(self.decoded or _read_picture(self.path))
+            return deep_grey(self.stored)
 
     def depth(self) -> str | None:
         "`grey` or `HDR`, if the picture holds more than ordinary bytes."
         if self.deep_grey() is not None:
             return "grey"
-        return "HDR" if self.decoded and self.decoded.color_trc in HDR_TRANSFERS else None
+        return "HDR" if self.stored.color_trc in HDR_TRANSFERS else None
 
     def pixels(
         self, size: Size, scaler: VideoReformatter, region: Region | None = None, tones: Tones = PLAIN
     ) -> np.ndarray:
         "Upright RGB as `(height, width, 3)` bytes."
-        with reading(self.path, "a video" if self.decoded else "a picture"):
-            frame = self.decoded or _read_picture(self.path)
-            (swap, down, across), (height, width) = _orientation(frame), self._upright(frame)
-            transfer, primaries = frame.color_trc, frame.color_primaries
+        frame = self.stored
+        with reading(self.path, "a video"):
+            swap, down, across = orientation = _orientation(frame)
+            width, height = self._upright()
             if region:
-                frame = _cropped(frame, region.box(width, height, self.path), swap, down, across)
+                box = region.box(width, height, self.path)
+                cropper = _cropper(frame.width, frame.height, frame.format.name, box, orientation, get_ident())
+                cropper.push(frame)
+                frame = cropper.pull()
+                width, height = region.width, region.height
             if (tones.levels or not self.decoded) and (grey := deep_grey(frame)) is not None:
                 frame = av.VideoFrame.from_ndarray(scale_grey(grey, tones.levels))
-            height, width = fitted(size, *((region.height, region.width) if region else (height, width)))
+            height, width = fitted(size, height, width)
             picture = _rgb(frame, width, height, scaler).swapaxes(0, 1) if swap else _rgb(frame, height, width, scaler)
-            if tones.map_hdr and transfer in HDR_TRANSFERS:
-                picture = map_hdr(picture, transfer, primaries)
+            if tones.map_hdr and self.stored.color_trc in HDR_TRANSFERS:
+                picture = map_hdr(picture, self.stored.color_trc, self.stored.color_primaries)
         return picture[::down, ::across]
 
-# %% ../../nbs/io/video.ipynb #1a1a68e4
-def _packets(container: Any, stream: Any) -> Iterator[tuple[av.Packet, bool]]:
+# %% ../../nbs/io/video.ipynb #f86ff482
+def _format(stream: Any) -> str:
+    "The family of the stream's container: `mov` (as MP4 is), `matroska` (as WebM is), `avi`, `mpegts` and so on."
+    return stream.container.format.name.partition(",")[0]
+
+
+def _packets(stream: Any) -> Iterator[tuple[av.Packet, bool]]:
     "Each video packet, and whether data was lost just before it."
-    end, skipped, latest = None, False, None
+    end = latest = None
+    skipped = False
     # The break is reported a packet or two before the join, so we wait for those.
-    breaks = deque([False] * (3 if container.format.name == "mpegts" else 0))
-    for packet in container.demux():
+    unbroken = [False] * (3 if _format(stream) == "mpegts" else 0)
+    breaks = deque(unbroken)
+    for packet in stream.container.demux():
         # Matroska's reader steps over damage in silence. It shows as a jump in both bytes and time.
-        if container.format.name.startswith("matroska") and packet.pos:
+        if _format(stream) == "matroska" and packet.pos:
             skipped |= end is not None and packet.pos - end > 1000
             end = max(end or 0, packet.pos) + packet.size
         if packet.stream is stream:
             jumped = None not in (latest, packet.pts) and (packet.pts - latest) * stream.time_base > 0.25
             if packet.is_keyframe and not jumped:
-                breaks = deque([False] * len(breaks))
+                breaks = deque(unbroken)
             breaks.append(packet.is_corrupt)
             yield packet, breaks.popleft() or (skipped and jumped)
-            skipped, latest = False, packet.pts
+            skipped = False
+            latest = packet.pts
 
 
-def _file_start(container: Any) -> float | None:
+def _file_start(stream: Any) -> float | None:
     "The timestamp that a player shows as 0:00. None if it is simply that of the first picture."
-    streams = [*container.streams.video, *container.streams.audio]
-    starts = [float(stream.start_time * stream.time_base) for stream in streams if stream.start_time is not None]
-    if not starts or container.format.name == "avi":  # whose stamps carry the decoder's delay
+    played = stream.container.streams.video + stream.container.streams.audio
+    starts = [own.start_time * own.time_base for own in played if own.start_time is not None]
+    if not starts or _format(stream) == "avi":  # whose stamps carry the decoder's delay
         return None
-    return max(0.0, min(starts))  # sound before zero only primes its decoder
+    return float(max(0, min(starts)))  # sound before zero only primes its decoder
 
-# %% ../../nbs/io/video.ipynb #1605fae3
-def _decode(path: Path, container: Any, stream: Any) -> Iterator[av.VideoFrame]:
-    last, packets_since_fault, fault_time = None, None, 0.0
-    for packet, lost in _packets(container, stream):
+# %% ../../nbs/io/video.ipynb #2bbe99ab
+def _decode(path: Path, stream: Any) -> Iterator[av.VideoFrame]:
+    "The frames. A fault after the first of them is refused, unless the video ends within eight packets."
+    last = fault = None
+    for number, (packet, lost) in enumerate(_packets(stream)):
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            frames = None
-        faulty = lost or frames is None or any(frame.is_corrupt for frame in frames)
-        if packets_since_fault is not None:
-            packets_since_fault += 1
-        elif faulty and last is not None:
-            packets_since_fault, fault_time = 0, (last.time or 0) - (_file_start(container) or 0)
-        if (packets_since_fault or 0) > 8:
-            raise InputError(f"{path} is damaged near {fault_time:.1f} s. Restore it, or re-encode it.")
-        for frame in frames or []:
-            check_limit(path, "pixels in a frame", frame.width * frame.height)
-            last = frame
-            yield frame
+            frames, lost = [], True
+        if last and not fault and (lost or any(frame.is_corrupt for frame in frames)):
+            fault = number
+            second = (last.time or 0) - (_file_start(stream) or 0)
+        if fault and number > fault + 8:
+            raise InputError(f"{path} is damaged near {second:.1f} s. Restore it, or re-encode it.")
+        for last in frames:
+            check_limit(path, "pixels in a frame", last.width * last.height)
+            yield last
 
 
 def _in_time_order(frames: Iterable[av.VideoFrame], depth: int) -> Iterator[tuple[float | None, av.VideoFrame]]:
     "AVI stamps frames in the order they are stored. They come out in viewing order, so the stamps need sorting."
     waiting: deque[av.VideoFrame] = deque()
     times: list[float] = []
-    for frame in chain(frames, [None] * depth):
-        if frame is not None:
-            waiting.append(frame)
-            if frame.time is not None:
-                heapq.heappush(times, frame.time)
-        if waiting and (frame is None or len(waiting) > depth):
-            yield heapq.heappop(times) if times else None, waiting.popleft()
+    for frame in frames:
+        waiting.append(frame)
+        if frame.time is not None:
+            insort(times, frame.time)
+        if len(waiting) > depth:
+            yield times.pop(0) if times else None, waiting.popleft()
+    yield from zip_longest(times, waiting)  # type: ignore[misc]
 
-# %% ../../nbs/io/video.ipynb #a34fbcb8
-def _timed(path: Path, container: Any, stream: Any, origin: float | None) -> Iterator[Frame]:
-    period, aspect = 1 / float(stream.guessed_rate or FOLDER_RATE), float(stream.sample_aspect_ratio or 1)
+# %% ../../nbs/io/video.ipynb #1985e40e
+def _timed(path: Path, stream: Any, origin: float | None) -> Iterator[Frame]:
+    "The frames from where the stream now is, with their times counted from the timestamp `origin`."
+    period = 1 / float(stream.guessed_rate or FOLDER_RATE)
+    aspect = float(stream.sample_aspect_ratio or 1)
     start, shown = 0.0, None
-    for stamp, frame in _in_time_order(_decode(path, container, stream), 16 if container.format.name == "avi" else 0):
-        following = start if shown is None else start + period
+    for stamp, frame in _in_time_order(_decode(path, stream), 16 if _format(stream) == "avi" else 0):
+        following = start + period if shown else start
         if stamp is not None:
             if origin is None or stamp - origin < start:
                 origin = stamp - following
             following = stamp - origin
         check_limit(path, "seconds of video", following)
-        if shown is not None:
+        if shown:
             yield Frame(start, following, path, shown, aspect)
         start, shown = following, frame
-    if shown is None:
+    if not shown:
         raise InputError(f"{path} has no frame that can be decoded.")
-    last = float(shown.duration * stream.time_base) if shown.duration else period
-    yield Frame(start, start + max(last, period), path, shown, aspect)
+    stated = float((shown.duration or 0) * stream.time_base)
+    yield Frame(start, start + max(stated, period), path, shown, aspect)
 
-# %% ../../nbs/io/video.ipynb #fdf93c44
+# %% ../../nbs/io/video.ipynb #3f6efffb
 def numbered_pictures(folder: Path) -> list[Path]:
     "The pictures in `folder`, with 2 before 10."
     files = [file for file in folder.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
@@ -256,20 +265,19 @@ def numbered_pictures(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, Any]]:
-    "The container and its video stream. Any failure while it is open names the file."
+def _open(path: Path) -> Iterator[Any]:
+    "The file's video stream. Any failure while it is open names the file."
     if path.exists() and not path.stat().st_size:
         raise InputError(f"{path} is empty.")
     with reading(path, "a video"), av.open(path.absolute()) as container:
-        streams = [
-            stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic
-        ]
-        if not streams:
-            raise InputError(f"{path} has no video in it" + (", only sound." if container.streams.audio else "."))
-        check_limit(path, "pixels in a frame", streams[0].codec_context.width * streams[0].codec_context.height)
-        yield container, streams[0]
+        for stream in container.streams.video:
+            if not stream.disposition & Disposition.attached_pic:
+                check_limit(path, "pixels in a frame", stream.codec_context.width * stream.codec_context.height)
+                yield stream
+                return
+        raise InputError(f"{path} has no video in it" + (", only sound." if container.streams.audio else "."))
 
-# %% ../../nbs/io/video.ipynb #32dfa9d6
+# %% ../../nbs/io/video.ipynb #293fd224
 def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
     "Every frame in viewing order. With `near`, frames that end before that second may be left out."
     path = Path(path)
@@ -278,56 +286,59 @@ def read_frames(path: str | Path, near: float = 0) -> Iterator[Frame]:
             raise InputError(f"{path} has no pictures in it.")
         yield from (Frame(n / FOLDER_RATE, (n + 1) / FOLDER_RATE, file) for n, file in enumerate(pictures))
         return
-    with _open(path) as (container, stream):
-        origin = _file_start(container)
+    with _open(path) as stream:
+        origin = _file_start(stream)
         stream.codec_context.thread_type = "AUTO"
         # Only these containers index their key frames well enough to seek by.
-        if near <= 0 or not container.format.name.startswith(("mov", "matroska")):
-            yield from _timed(path, container, stream, origin)
+        if near <= 0 or _format(stream) not in ("mov", "matroska"):
+            yield from _timed(path, stream, origin)
             return
-        earliest = next(_decode(path, container, stream)).time or 0.0
+        earliest = next(_decode(path, stream)).time or 0.0
         origin = earliest if origin is None else min(origin, earliest)
-        container.seek(int((origin + near) / (stream.time_base or 1)), stream=stream)
-        frames = _timed(path, container, stream, origin)
+        stream.container.seek(int((origin + near) / stream.time_base), stream=stream)
+        frames = _timed(path, stream, origin)
         first = next(frames)
         # A key frame can be shown after frames that are stored behind it, so a seek may land too late.
         yield from chain([first], frames) if first.start <= near else read_frames(path, near / 2 - 1)
 
-# %% ../../nbs/io/video.ipynb #2c3870bc
-def _promised_end(container: Any, stream: Any) -> float:
+# %% ../../nbs/io/video.ipynb #603a4a6a
+def _promised_end(stream: Any) -> float:
     "The timestamp at which the header says that the file ends, or 0."
-    if container.format.name == "avi":
-        return float(stream.frames * stream.time_base)
-    if container.format.name.startswith("mov"):
-        return float(((stream.start_time or 0) + (stream.duration or 0)) * stream.time_base)
+    if _format(stream) == "avi":
+        return stream.frames * stream.time_base
+    if _format(stream) == "mov":
+        return ((stream.start_time or 0) + (stream.duration or 0)) * stream.time_base
     # A Matroska stream has a duration of its own only when FFmpeg had to guess from the file's size.
-    if container.format.name.startswith("matroska") and stream.duration is None:
-        return (container.duration or 0) / av.time_base
+    if _format(stream) == "matroska" and stream.duration is None:
+        return (stream.container.duration or 0) / av.time_base
     return 0
 
 
-def _shortfall(path: Path, end: float) -> str | None:
-    "A message, if the file was cut. Its pictures last until `end`."
-    with _open(path) as (container, stream):
-        origin, promised, slack = _file_start(container) or 0, _promised_end(container, stream), 0.25
-        if origin + end > promised - slack:
+def _shortfall(last: Frame) -> str | None:
+    "A message, if the video whose `last` frame this is was cut."
+    if not last.decoded:
+        return None
+    with _open(last.path) as stream:
+        origin = _file_start(stream) or 0.0
+        promised = _promised_end(stream)
+        if origin + last.end > promised - 0.25:
             return None
-        count, reached = 0, 0.0
-        for packet in container.demux():
+        count = reached = 0
+        for packet in stream.container.demux():
             count += packet.stream is stream and packet.size > 0
             if packet.pts is not None:
-                reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        whole = count >= stream.frames if stream.frames else reached > promised - slack
-    if whole:
-        return None
-    return f"{path} ends at {end:.1f} s, but its header says {promised - origin:.1f} s. It may have been cut short."
+                reached = max(reached, (packet.pts + (packet.duration or 0)) * packet.time_base)
+        if count >= stream.frames if stream.frames else reached > promised - 0.25:
+            return None
+    return (
+        f"{last.path} ends at {last.end:.1f} s, but its header says {promised - origin:.1f} s. "
+        "It may have been cut short."
+    )
 
 
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
+_warn_once = cache(log.warning)
 
-# %% ../../nbs/io/video.ipynb #d9d4e8e6
+# %% ../../nbs/io/video.ipynb #1875c20a
 @dataclass(frozen=True)
 class Extent:
     "What reading a video to its end finds."
@@ -341,18 +352,20 @@ class Extent:
 def survey(path: str | Path, warn: bool = True, frames: Iterator[Frame] | None = None) -> Extent:
     "Read to the end, through `frames` if given. Without `warn`, reporting a shortfall is left to the caller."
     frames = frames or read_frames(path)
-    first = next(frames)
-    count, last = deque(enumerate(chain([first], frames), start=1), maxlen=1)[0]
-    shortfall = _shortfall(last.path, last.end) if last.decoded else None
-    if shortfall and warn:
+    first = last = next(frames)
+    count = 1
+    for frame in frames:
+        last = frame
+        count += 1
+    if (shortfall := _shortfall(last)) and warn:
         _warn_once(shortfall)
     return Extent(count, first.start, last.end, shortfall)
 
 
 def frame_times(path: str | Path) -> np.ndarray:
     "The second at which each frame begins, and last the one at which the video ends."
-    spans = np.array([(frame.start, frame.end) for frame in read_frames(path)])
-    return np.append(spans[:, 0], spans[-1, 1])
+    starts, ends = zip(*((frame.start, frame.end) for frame in read_frames(path)))
+    return np.append(starts, ends[-1])
 
 
 def measure(path: str | Path) -> tuple[int, float]:
@@ -360,21 +373,29 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #7d9cec39
+# %% ../../nbs/io/video.ipynb #f0a1ed54
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
-def _on_screen(path: str | Path, times: Iterable[float]) -> Iterator[tuple[float, Frame]]:
-    "Each of the `times`, in order and once, with its frame."
-    frames: Iterator[Frame] = iter(())
+def _on_screen(path: str | Path, times: np.ndarray) -> Iterator[Frame]:
+    "The frame at each of the `times`, which are in order."
     frame = None
-    for time in sorted(set(times)):
-        if frame is None or (time > frame.end + 20 and Path(path).suffix.lower() in (".mp4", ".mov", ".mkv", ".webm")):
+    for time in times:
+        if not frame or (time > frame.end + 20 and Path(path).suffix.lower() in (".mp4", ".mov", ".mkv", ".webm")):
             frames = read_frames(path, near=time if time > 2 else 0)
             frame = next(frames)
         while frame.end <= time + _TICK and (following := next(frames, None)):
             frame = following
-        yield time, frame
+        yield frame
+
+
+def _converted(frames: Iterable[Frame], size: Size, region: Region | None, tones: Tones) -> Iterator[np.ndarray]:
+    "The frames' pixels, all of the first one's shape, since a stream may change its size half way."
+    scaler = VideoReformatter()
+    for frame in frames:
+        picture = frame.pixels(size, scaler, region, tones)
+        size = picture.shape[:2]
+        yield picture
 
 
 def frames_at(
@@ -385,10 +406,8 @@ def frames_at(
     tones: Tones = PLAIN,
 ) -> np.ndarray:
     "`(times, height, width, 3)` bytes, for times in any order."
-    pictures, scaler = {}, VideoReformatter()
-    for time, frame in _on_screen(path, times):
-        pictures[time] = frame.pixels(size, scaler, region, tones)
-        size = pictures[time].shape[:2]  # a stream may change its size half way
+    distinct = np.unique(times)
+    pictures = dict(zip(distinct, _converted(_on_screen(path, distinct), size, region, tones)))
     return np.stack([pictures[time] for time in times])
 
 
@@ -402,21 +421,28 @@ class Header(NamedTuple):
 
 
 def has_sound(path: Path) -> bool:
-    with _open(path) as (container, _):
-        return bool(container.streams.audio)
+    with _open(path) as stream:
+        return bool(stream.container.streams.audio)
 
 
 def read_header(path: Path) -> Header:
+    "From the container and the first thirty frames."
     frames = read_frames(path)
     first = next(frames)
     period = np.median([frame.end - frame.start for frame in chain([first], islice(frames, 29))])
-    with _open(path) as (container, stream):
-        seconds, stated = (container.duration or 0) / av.time_base, float(stream.average_rate or 0)
+    with _open(path) as stream:
+        seconds = (stream.container.duration or 0) / av.time_base
+        stated = float(stream.average_rate or 0)
     # Timestamps are often rounded, and a recording may begin slowly. The stated rate is then better.
     rate = stated if abs(stated * period - 1) < 0.05 or 1 / period < stated <= 240 else 1 / max(float(period), 1e-3)
     return Header(*first.size(), rate, seconds or survey(path, warn=False).end)
 
-# %% ../../nbs/io/video.ipynb #422aa878
+
+def stated_length(path: Path) -> float:
+    "The seconds that a folder of pictures lasts, or that a video's header states."
+    return survey(path).end if path.is_dir() else read_header(path).seconds
+
+# %% ../../nbs/io/video.ipynb #58948a93
 def _grey_samples(paths: Iterable[Path]) -> Iterator[np.ndarray | None]:
     deep = []
     for path in paths:
@@ -425,11 +451,9 @@ def _grey_samples(paths: Iterable[Path]) -> Iterator[np.ndarray | None]:
                 deep.append(path)
     chosen = deep[:: 1 + len(deep) // 50]
     for path in chosen:
+        count = 200 // len(chosen)
         with suppress(InputError):
-            seconds = survey(path).end if path.is_dir() else read_header(path).seconds
-            count = 200 // len(chosen)
-            for _, frame in _on_screen(path, (np.arange(count) + 0.5) / count * seconds):
-                yield frame.deep_grey()
+            yield from map(Frame.deep_grey, _on_screen(path, (np.arange(count) + 0.5) / count * stated_length(path)))
 
 
 def choose_tones(paths: Iterable[Path]) -> Tones:
@@ -447,9 +471,9 @@ def check_tones(path: object, depth: str | None, tones: Tones) -> None:
     if depth == "HDR" and not tones.map_hdr:
         _warn_once(f"{path} is HDR, which a run or extractor as old as this one sees duller than it is. {fix}")
 
-# %% ../../nbs/io/video.ipynb #b39d07a5
+# %% ../../nbs/io/video.ipynb #5753f7a3
 def check_rate(rate: float | None) -> None:
-    "Of the steps that a user asks of a video."
+    "Refuse a number of steps a second that no video could give."
     if rate is not None and not 0 < rate <= 1000:
         raise InputError(f"--rate must be above 0 and at most 1000 steps a second, not {rate}.")
 
@@ -482,16 +506,13 @@ class Sampler:
                 step += 1
         if step / self.rate + 1e-3 < self.duration or not step:  # a last step that the video only begins
             yield frame
-        if frame.decoded and (shortfall := _shortfall(frame.path, frame.end)):
+        if shortfall := _shortfall(frame):
             _warn_once(shortfall)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        size, scaler = self.size, VideoReformatter()
-        for frame in self.frames():
-            yield (picture := frame.pixels(size, scaler, self.region, self.tones))
-            size = picture.shape[:2]  # a stream may change its size half way
+        return _converted(self.frames(), self.size, self.region, self.tones)
 
-# %% ../../nbs/io/video.ipynb #84030b85
+# %% ../../nbs/io/video.ipynb #187445eb
 def write_video(path: str | Path, pictures: Iterable[np.ndarray], rate: int = 25) -> None:
     "Encode `(height, width, 3)` bytes, of even height and width, as H.264."
     with atomic(path) as partial, av.open(str(partial), "w") as container:
@@ -501,7 +522,5 @@ def write_video(path: str | Path, pictures: Iterable[np.ndarray], rate: int = 25
         for number, picture in enumerate(pictures):
             if number == 0:
                 stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
-            frame = av.VideoFrame.from_ndarray(picture)
-            frame.pts, frame.time_base = number, Fraction(1, rate)
-            container.mux(stream.encode(frame))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         container.mux(stream.encode())

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['keep_in_memory', 'ClipBatches', 'CentreBatches', 'probe', 'fit_head']
 
-# %% ../../nbs/train/clip_batches.ipynb #391bc0eb
+# %% ../../nbs/train/clip_batches.ipynb #b5e898bf
 import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -21,87 +23,99 @@ from ..core.batches import Batches
 from ..core.devices import autocast, process
 from ..core.errors import progress
 from ..dmtnet import DMTNet, normalise
-from ..inference.views import View, fixed_views, random_view
+from ..inference.views import View, fixed_views
 from ..io.clips import Clip, keep_frames
+from ..sampling import training_view
 
-# %% ../../nbs/train/clip_batches.ipynb #3af98b82
+# %% ../../nbs/train/clip_batches.ipynb #aaaa5fb1
 def keep_in_memory(clips: Sequence[Clip], view: View, memory: float = 2e9) -> bool:
     "Have the clips keep frames, if `memory` bytes can hold enough of them."
-    by_video: dict[int, list[Clip]] = {}
+    by_video = defaultdict(list)
     for clip in clips:
-        clip.kept = np.empty(0)  # they may be those of another view
-        by_video.setdefault(id(clip.source), []).append(clip)
+        clip.kept = {}  # they may be those of another view
+        by_video[id(clip.source)].append(clip)
     affordable = int(memory / (len(clips) * 3 * view.short_side**2 * 16 / 9))
     wanted = max(clip.total for clip in clips) if view.span else 4 * view.n_frames
     if affordable < (wanted if view.span else wanted // 2):
         return False
     for own in progress(by_video.values(), "Decoding"):
-        keep_frames(own, min(wanted, affordable), view.shape(view.short_side), view.region)
+        keep_frames(own, min(wanted, affordable), view.shape(), view.region)
     return True
 
-# %% ../../nbs/train/clip_batches.ipynb #7c64c8b8
+# %% ../../nbs/train/clip_batches.ipynb #9541b4ec
+_WORKERS = min(8, os.cpu_count() or 1)
+
+
+@dataclass
 class ClipBatches(Batches):
     "Each epoch is one shuffled pass over the clips, dealt out among the processes."
 
-    def __init__(
-        self,
-        clips: Sequence[Clip],
-        targets: Sequence[int],
-        view: View,
-        mirrors: Sequence[int | None],  # From `mirrored_classes`
-        size: int,  # Clips in one batch of one process
-        statistics: tuple[Sequence[float], Sequence[float]],  # The model's `mean` and `std`
-        parts: int = 1,  # Batches in one update
-    ):
-        self.clips, self.targets, self.view, self.mirrors = clips, targets, view, mirrors
-        self.size, self.statistics, self.processes = size, statistics, process()[1]
-        self.length = parts * math.ceil(len(clips) / (size * parts * self.processes))
-        self.workers = 0 if len(clips[0].kept) else min(8, os.cpu_count() or 1)
+    clips: Sequence[Clip]
+    targets: Sequence[int]
+    view: View
+    mirrors: Sequence[int | None]  # From `mirrored_classes`
+    size: int  # Clips in one batch of one process
+    statistics: tuple  # The model's `mean` and `std`
+    parts: int = 1  # Batches in one update
+
+    def __post_init__(self) -> None:
+        self.processes = process()[1]
+        self.length = self.parts * math.ceil(len(self.clips) / (self.size * self.parts * self.processes))
+        self.workers = 0 if self.clips[0].kept else _WORKERS
 
     def example(self, index: int, random: np.random.Generator) -> tuple[Tensor, int]:
-        frames, target = random_view(self.clips[index], self.view, random), self.targets[index]
-        if (mirror := self.mirrors[target]) is not None and random.random() < 0.5:
-            frames, target = frames.flip(-1), mirror
-        return frames, target
+        "`(frames, 3, size, size)` bytes of one clip, and their class."
+        clip, view = self.clips[index], self.view
+        pictures = clip.pictures(view.training_frames(clip.total, random), view.shape(), view.region)
+        frames = training_view(pictures, view, random)
+        mirror = self.mirrors[self.targets[index]]
+        if mirror is not None and random.random() < 0.5:
+            return frames.flip(-1), mirror
+        return frames, self.targets[index]
 
     def batch(self, index: int, random: np.random.Generator) -> tuple[Tensor, ...]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.clips))
-        first = (index * self.processes + self.rank) * self.size
-        frames, targets = zip(
-            *(self.example(n, random) for n in order.take(range(first, first + self.size), mode="wrap"))
-        )
+        places = (index * self.processes + self.rank) * self.size + np.arange(self.size)
+        frames, targets = zip(*(self.example(n, random) for n in order[places % len(order)]))
         return normalise(torch.stack(frames), *self.statistics), torch.tensor(targets)
 
-# %% ../../nbs/train/clip_batches.ipynb #d1d77de1
+# %% ../../nbs/train/clip_batches.ipynb #df5ed41b
 class CentreBatches(Batches):
     "This process's part of the clips, in order."
 
     def __init__(self, clips: Sequence[Clip], targets: Sequence[int], view: View, model: DMTNet, size: int):
-        (rank, count), self.kept = process(), dict[int, Tensor]()
-        self.clips, self.targets, self.view, self.size = clips[rank::count], targets[rank::count], view, size
-        self.length, self.statistics = math.ceil(len(self.clips) / size), (model.mean, model.std)
-        self.workers = 0 if len(clips) <= 1000 else min(8, os.cpu_count() or 1)
+        rank, count = process()
+        self.clips = clips[rank::count]
+        self.targets = targets[rank::count]
+        self.view = view
+        self.size = size
+        self.statistics = (model.mean, model.std)
+        self.length = math.ceil(len(self.clips) / size)
+        self.workers = 0 if len(clips) <= 1000 else _WORKERS
+        self.kept: dict[int, Tensor] = {}
 
     def batch(self, index: int, random: np.random.Generator) -> tuple[Tensor, ...]:
         own = slice(index * self.size, (index + 1) * self.size)
         if (frames := self.kept.get(index)) is None:
             frames = torch.cat([fixed_views(clip, self.view) for clip in self.clips[own]])
-            self.kept |= {} if self.workers else {index: frames}
+        if not self.workers:
+            self.kept[index] = frames
         return normalise(frames, *self.statistics), torch.tensor(self.targets[own])
 
-# %% ../../nbs/train/clip_batches.ipynb #489be0d1
+# %% ../../nbs/train/clip_batches.ipynb #38393fbb
 def probe(features: np.ndarray, targets: np.ndarray, videos: np.ndarray, head: torch.nn.Module) -> np.ndarray:
     "Set the linear `head` from a regression, and return each class's recall in three folds of the clips' `videos`."
-    mean, deviation = features.mean(axis=0), (features - features.mean(axis=0)).std() + 1e-8
-    scaled, counts, regression = (
-        (features - mean) / deviation,
-        np.bincount(targets),
-        LogisticRegression(C=0.05, max_iter=300),
-    )
-    weight, bias = regression.fit(scaled, targets).coef_ / deviation, regression.intercept_
+    mean = features.mean(axis=0)
+    deviation = (features - mean).std() + 1e-8
+    scaled = (features - mean) / deviation
+    counts = np.bincount(targets)
+    regression = LogisticRegression(C=0.05, max_iter=300).fit(scaled, targets)
+    weight = regression.coef_ / deviation
+    bias = regression.intercept_
     if len(counts) == 2:  # scikit-learn then gives one row, for the difference
-        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
-    head.load_state_dict({"weight": torch.tensor(weight).float(), "bias": torch.tensor(bias - weight @ mean).float()})
+        weight = weight * [[-0.5], [0.5]]
+        bias = bias * [-0.5, 0.5]
+    head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias - weight @ mean)})
     by_class = pd.unique(videos[np.argsort(targets, kind="stable")])
     folds = pd.Index(by_class).get_indexer(videos) % 3
     if any(len(set(targets[folds != fold])) < 2 for fold in range(3)):  # nothing could be learned without that fold
@@ -109,17 +123,19 @@ def probe(features: np.ndarray, targets: np.ndarray, videos: np.ndarray, head: t
     named = cross_val_predict(regression, scaled, targets, cv=PredefinedSplit(folds))
     return np.bincount(targets, named == targets) / counts
 
-# %% ../../nbs/train/clip_batches.ipynb #9d6b1ac1
+# %% ../../nbs/train/clip_batches.ipynb #000afd28
 def fit_head(
     model: DMTNet, clips: Sequence[Clip], targets: Sequence[int], videos: Sequence[str], view: View
 ) -> np.ndarray:
     "`probe` the model's features of up to 100 clips a class, which are taken from their `videos` in turn."
-    labels, rows, device = np.array(targets), [], next(model.eval().parameters()).device
-    turns = pd.Series(labels).groupby([labels, np.array(videos)]).cumcount()
-    order = np.argsort(turns.to_numpy(), kind="stable")
-    chosen = np.concatenate([order[labels[order] == label][:100] for label in np.unique(labels)])
+    table = pd.DataFrame({"clip": clips, "target": targets, "video": videos})
+    table["turn"] = table.groupby(["target", "video"]).cumcount()
+    chosen = table.sort_values(["target", "turn"]).groupby("target").head(100)
+    device = next(model.eval().parameters()).device
+    view = view.model_copy(update={"full_crop": False})
+    rows = []
     with torch.no_grad(), autocast(device):
-        for clip in progress([clips[index] for index in chosen], "Probing"):
-            frames = fixed_views(clip, view.model_copy(update={"full_crop": False}))
-            rows.append(model.features(normalise(frames.to(device), model.mean, model.std)).cpu().double())
-    return probe(torch.cat(rows).numpy(), labels[chosen], np.array(videos)[chosen], model.head.get_submodule("1"))
+        for clip in progress(chosen["clip"], "Probing"):
+            frames = normalise(fixed_views(clip, view).to(device), model.mean, model.std)
+            rows.append(model.features(frames).cpu().double())
+    return probe(torch.cat(rows).numpy(), chosen["target"].to_numpy(), chosen["video"].to_numpy(), model.head[1])
