@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/frontends/steps.ipynb #0d862fd0
+# %% ../../nbs/frontends/steps.ipynb #f291081c
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
-from pydantic import TypeAdapter
 
 from ..encoder import step_pictures
 from ..io.footage import Lookout
@@ -53,7 +52,7 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
     return per_step, list(range(first, per_step - first, gap))
 
-# %% ../../nbs/frontends/steps.ipynb #865cfa90
+# %% ../../nbs/frontends/steps.ipynb #a8bc71cf
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
@@ -63,10 +62,6 @@ class StepReader:
     size: tuple[int, int]  # Height and width
     region: Region | None = None
     tones: Tones = field(default=PLAIN, repr=False)  # Not in the repr, whose checksum a stored run must match to resume
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "StepReader":
-        return TypeAdapter(cls).validate_python(config)
 
     def sampler(self, video: str | Path) -> Lookout:
         return Lookout(video, self.rate * self.per_step, self.size, self.region, self.tones)
