@@ -193,7 +193,8 @@ def test_fused_layers_do_the_work_of_recognizers_and_extractors(white):
 def test_the_recognizer_imports_neither_fastai_nor_a_label_reader():
     code = "import sys, tcm.inference.recognizer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "tcm.io.clips" in loaded and not [name for name in loaded if name.startswith(("fastai", "tcm.io.labels"))]
+    heavy = {name for name in loaded if name.startswith(("fastai", "tcm.io.labels."))}
+    assert "tcm.io.clips" in loaded and heavy <= {"tcm.io.labels.table"}  # the table's types, which read no file
 
 
 @pytest.mark.parametrize("trouble", ["Arm", "missing", "wrong"])

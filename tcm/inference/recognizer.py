@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probabilities', 'named_clips', 'best_first', 'Recognizer', 'classify_files']
 
-# %% ../../nbs/inference/recognizer.ipynb #4d8c4e49
+# %% ../../nbs/inference/recognizer.ipynb #cb934c90
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,7 @@ from ..frontends.fused import fuse
 from ..frontends.networks import rebuild
 from .views import View, fixed_views, parse_views, read_ahead
 from ..io.clips import Clip, clip_names, find_clips, name_unread, read_clips
+from ..io.labels.table import LabelOptions
 from ..io.names import spelled_as
 from ..io.tones import PLAIN, Tones
 from ..metrics.clips import accuracies
@@ -128,7 +129,7 @@ def _accuracy(run: str | Path, scores: pd.DataFrame, labelled: pd.DataFrame) -> 
         log.warning(f"The run does not know these classes, so their clips count as wrong: {listing(sorted(strange))}.")
     return {"clips": len(unseen)} | (accuracies(scores.loc[unseen], truth) if len(unseen) else {})
 
-# %% ../../nbs/inference/recognizer.ipynb #15ab5e6c
+# %% ../../nbs/inference/recognizer.ipynb #744384ef
 @on_device
 def classify_files(
     run: str | Path,
@@ -138,7 +139,7 @@ def classify_files(
     views: str | None = None,
     top: int = 5,  # Classes to write for each clip
     root: str | Path | None = None,  # Where a list's clips are; by default, the folder being classified
-    options: Any = None,  # `LabelOptions`, for a list file
+    options: LabelOptions | None = None,  # For a list file
     overwrite: bool = False,
     segments: str | Path | None = None,  # Labels with times. Their segments of the `videos` are the clips
     *,

@@ -6,7 +6,7 @@
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'name_unread', 'clip_names', 'read_list',
            'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #c5e07d11
+# %% ../../nbs/io/clips.ipynb #c8084f68
 import copy
 import hashlib
 import re
@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from os.path import commonpath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from PIL import Image
 
 from ..core.errors import InputError, Problem, check_limit, listing, log, settle
 from ..core.files import Paths, as_paths, checksum, find_files, is_stored
+from .labels.table import LabelOptions, Labels
 from .names import name_key, video_name
 from .region import Region
 from .sheets import Sheet, names, read_sheets, read_text
@@ -40,10 +41,6 @@ from tcm.io.video import (
     read_frames,
     survey,
 )
-
-# Readers of labels and features are imported where they are used, to keep inference light.
-if TYPE_CHECKING:
-    from tcm.io.labels.table import LabelOptions
 
 # %% ../../nbs/io/clips.ipynb #5858ee5d
 def as_frames(given: Any) -> np.ndarray:
@@ -178,11 +175,10 @@ def _folder_rows(root: Path, split: str) -> Iterator[tuple[Path, str, str]]:
                 raise InputError(f"The class folder {class_folder} has no videos in it. Add some, or remove it.")
             yield from ((clip, class_folder.name, split) for clip in clips)
 
-# %% ../../nbs/io/clips.ipynb #5c319fe8
-def _sheet_rows(sheet: Sheet, options: "LabelOptions") -> pd.DataFrame:
+# %% ../../nbs/io/clips.ipynb #c92fdfc9
+def _sheet_rows(sheet: Sheet, options: LabelOptions) -> pd.DataFrame:
     from tcm.io.labels.columns import find_roles, missing_role
     from tcm.io.labels.raters import choose_rater
-    from tcm.io.labels.table import Labels
 
     roles = find_roles(sheet, options.columns)
     cells = sheet.cells
@@ -197,7 +193,7 @@ def _sheet_rows(sheet: Sheet, options: "LabelOptions") -> pd.DataFrame:
     choose_rater(labels, options.rater)
     return labels.settle().table[["video", "label", "split"]]
 
-# %% ../../nbs/io/clips.ipynb #f8526a0f
+# %% ../../nbs/io/clips.ipynb #27cf9c72
 def _headerless_rows(path: Path, encoding: str | None) -> pd.DataFrame:
     "Lines of `id;label`, or of `name number` with perhaps a frame count between."
     lines = pd.Series(["", *read_text(path, encoding).splitlines()]).str.strip()  # numbered from 1
@@ -213,10 +209,9 @@ def _headerless_rows(path: Path, encoding: str | None) -> pd.DataFrame:
     return table.fillna("").assign(split="")
 
 
-def read_list(path: Path, options: "LabelOptions | None" = None) -> pd.DataFrame:
+def read_list(path: Path, options: LabelOptions | None = None) -> pd.DataFrame:
     "The `video`, `label` and `split` of each row, as they are written."
     from tcm.io.labels.columns import count_roles
-    from tcm.io.labels.table import LabelOptions
 
     options = options or LabelOptions()
     sheets = read_sheets(path, lambda keys: max(0, count_roles(keys, options.columns) - 1), options.encoding)
@@ -255,11 +250,11 @@ def _list_rows(where: object, listed: pd.DataFrame, root: Path, split: str = "")
     if missing:
         log.warning(f"{where}: these are not in {root} (see --videos), and are left out: {listing(missing)}.")
 
-# %% ../../nbs/io/clips.ipynb #d4ad6724
+# %% ../../nbs/io/clips.ipynb #3270f7b0
 _COLUMNS = ["path", "label", "split"]
 
 
-def _path_rows(paths: list[Path], videos: Any, options: "LabelOptions | None") -> pd.DataFrame:
+def _path_rows(paths: list[Path], videos: Any, options: LabelOptions | None) -> pd.DataFrame:
     rows: list = []
     for source in paths:
         words = re.findall("[a-z]+", source.stem.casefold())
@@ -274,10 +269,8 @@ def _path_rows(paths: list[Path], videos: Any, options: "LabelOptions | None") -
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def _frame_rows(frame: pd.DataFrame, videos: Any, options: "LabelOptions | None") -> pd.DataFrame:
+def _frame_rows(frame: pd.DataFrame, videos: Any, options: LabelOptions | None) -> pd.DataFrame:
     "From a table of paths, or of arrays, which are named by their row."
-    from tcm.io.labels.table import LabelOptions
-
     if "path" in frame:
         frame = frame.assign(video=frame["path"]).drop(columns="path")
     given = list(frame.get("video", []))
@@ -288,9 +281,9 @@ def _frame_rows(frame: pd.DataFrame, videos: Any, options: "LabelOptions | None"
         return pd.DataFrame(_list_rows("The clips", listed, Path(videos or ".")), columns=_COLUMNS)
     return listed.assign(path=pd.Series(given, dtype=object))
 
-# %% ../../nbs/io/clips.ipynb #400b2449
+# %% ../../nbs/io/clips.ipynb #0472613d
 def read_clips(
-    sources: Paths | pd.DataFrame, videos: str | Path | None = None, options: "LabelOptions | None" = None
+    sources: Paths | pd.DataFrame, videos: str | Path | None = None, options: LabelOptions | None = None
 ) -> pd.DataFrame:
     "A table of `video, label, split, path`. A list's clips are looked for in `videos`, or beside the list."
     if isinstance(sources, pd.DataFrame):
