@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tcm.core.migrations import migrate
 from tcm.features import Clock, Features, Scaler
 from tcm.frontends.arrays import Arrays
 from tcm.frontends.scalers import scaler_from_config
@@ -154,4 +155,5 @@ def test_a_version_1_scaler_gives_its_old_inputs(motion):
     inputs = np.hstack([filled, derived, flag] if motion else [filled, flag])
     config = {"channels": 5, "mean": [1] * inputs.shape[1], "spread": [2] * inputs.shape[1], "flagged": [2]}
     config |= {"motion": motion, "pairs": [[0, 1]] * motion, "points": [0, 2] * motion}
-    np.testing.assert_allclose(scaler_from_config(config)(values), (inputs - 1) / 2, atol=1e-6)
+    run = migrate({"kind": "detector", "format_version": 1, "classes": [], "model": {}, "scaler": config})
+    np.testing.assert_allclose(scaler_from_config(run["scaler"])(values), (inputs - 1) / 2, atol=1e-6)

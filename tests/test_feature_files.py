@@ -307,7 +307,8 @@ def test_transformed_features_keep_what_was_not_seen():
 
 def test_a_spawned_worker_makes_the_same_batches(generated, monkeypatch):
     monkeypatch.setattr("tcm.io.inputs.FeatureSet", partial(FeatureSet, memory=0))
-    batches = detector_learner(generated / "features", generated / "labels.csv", rate=5).dls.train.dataset
+    learn = detector_learner(generated / "features", generated / "labels.csv", rate=5, updates_per_epoch=2)
+    batches = learn.dls.train.dataset
     assert batches.workers
     spawned = list(DataLoader(batches, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
     torch.testing.assert_close(spawned, [batches[0], batches[1]])

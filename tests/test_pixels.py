@@ -130,7 +130,7 @@ def test_extract_crops_and_a_run_keeps_the_crop(tcm, scene, tmp_path):
     tcm("extract", scene / "videos", "--out", tmp_path / "features", *recognizer, "--crop", "96,48,48,48")
     tcm("train", tmp_path / "features", scene / "labels.csv", "--out", tmp_path / "run", *QUICK)
     video, stored = scene / "videos/test00.mp4", np.load(tmp_path / "features/test00.npy")
-    assert np.array_equal(Detector.load(tmp_path / "run").video_extractor(video)(video).values, stored)
+    assert np.array_equal(Detector.load(tmp_path / "run").frontend.extractor(video).values, stored)
     cut = frames_at(video, np.arange(0.05, 25, 0.1), 128)[:, 48:96, 96:144]
     by_hand = Extractor.create(recognizer[1])(encode(tmp_path / "cut.mkv", cut, "ffv1", np.arange(250) / 10)).values
     whole = Extractor.create(recognizer[1])(video).values

@@ -85,9 +85,9 @@ def test_a_chapter_uses_only_what_has_been_taught():
 
 
 def test_only_front_ends_ask_what_kind_an_input_is():
-    asking = r"\b(is_video|is_pose|Frozen|Learned|Poses|BodyScaler|StepReader|FrameCache)\b|\.kind (==|!=|in) ."
+    asking = r"\b(is_video|is_pose|Frozen|Learned|Poses|BodyScaler|StepReader|FrameCache)\b|frontend\.kind (==|!=|in) "
     for path, source in modules(ROOT / "tcm").items():
-        if not path.startswith(("frontends/", "io/", "_")) and path not in ("core/migrations.py", "core/settings.py"):
+        if not path.startswith(("frontends/", "io/", "_", "core/migrations")):
             assert not re.search(asking, source), path
 
 

@@ -14,7 +14,7 @@ from tcm.frontends.extract import extract
 from tcm.frontends.extractor import Extractor
 from tcm.inference.detector import Detector
 from tcm.inference.recognizer import Recognizer
-from tcm.io.feature_files import FeatureSet
+from tcm.io.feature_files import FeatureSet, Source
 from tcm.io.region import Region
 from tcm.io.tones import PLAIN, Tones
 from tcm.io.video import choose_tones, frames_at
@@ -140,9 +140,9 @@ def test_older_runs_see_what_they_were_trained_on_and_say_so(tmp_path, caplog):
     phone = hdr(tmp_path / "phone.mkv", 18, 0.75)
     deep = write(tmp_path / "deep.mkv", thermal(), "gray16le")
     for run in ("learned-v2", "frozen-v2"):
-        extractor = Detector.load(FIXTURES / run).video_extractor(phone)
-        assert extremes(frames_at(phone, [0], 32, tones=extractor.tones)) == (0, 191)
-        assert not extractor(phone).missing + extractor(deep).missing
+        detector = Detector.load(FIXTURES / run)
+        assert extremes(frames_at(phone, [0], 32, tones=detector.frontend.view.tones)) == (0, 191)
+        assert not detector.features(Source(phone)).missing + detector.features(Source(deep)).missing
     assert "phone.mkv is HDR" in caplog.text and "deep.mkv is deep grey" in caplog.text
     assert Recognizer.load(FIXTURES / "recognizer-v2").clip(phone).pictures(np.array([0]), 32).max() == 191
 
