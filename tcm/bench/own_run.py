@@ -5,30 +5,26 @@
 # %% auto #0
 __all__ = ['run_gflops']
 
-# %% ../../nbs/bench/own_run.ipynb #af0c55f1
+# %% ../../nbs/bench/own_run.ipynb #724e5cf5
 from pathlib import Path
 
 import torch
 
 from ..core.run import Run
-from ..encoder import Encoder
 from ..flops import count_flops
 from ..frontends.networks import rebuild
-from ..mcmnet import MCMNet
+from ..inference.detector import Detector
 
-# %% ../../nbs/bench/own_run.ipynb #9229c331
-def _gflops(model: torch.nn.Module, *shape: int) -> float:
-    return count_flops(model, torch.zeros(1, *shape))[""] / 1e9
-
-
+# %% ../../nbs/bench/own_run.ipynb #8d37ed57
 def run_gflops(run: str | Path) -> float:
     "Billions of multiply-adds for one window of a detector's run, or for one clip of a recognizer's."
     config = Run(run).open("detector", "recognizer")
     if config["kind"] == "recognizer":
         model = rebuild(config["model"])
         size = config["view"]["size"]
-        return _gflops(model, model.n_frames, 3, size, size)
-    total = _gflops(MCMNet(**config["model"]), config["model"]["in_channels"], config["window"])
-    if "reader" in config:  # a learned encoder counts too, though a frozen extractor does not
-        total += _gflops(Encoder(**config["encoder"]), config["window"], 5, *config["reader"]["size"])
-    return total
+        inputs = [torch.zeros(1, model.n_frames, 3, size, size)]
+    else:
+        detector = Detector.load(run, device="cpu")
+        model = detector.trained  # a learned encoder counts too, though a frozen extractor does not
+        inputs = [*detector.frontend.blank_input(detector.model.in_channels, detector.framing.window).values()]
+    return count_flops(model, *inputs)[""] / 1e9
