@@ -8,12 +8,21 @@ import pandas as pd
 import pytest
 from helpers import FIXTURES, KILL, stop
 
+from tcm.core.files import read_config, write_config
 from tcm.core.outputs import locked
 from tcm.inference.detector import Detector
 from tcm.inference.evaluate import evaluate
 from tcm.inference.summarise import summarise
 
 CLASSES = ["belt", "fall", "flash", "rise"]
+
+
+@pytest.fixture(scope="module")
+def run(run, tmp_path_factory):
+    "With a threshold well above its false alarms, so that no processor's rounding finds something in `quiet`."
+    folder = shutil.copytree(run, tmp_path_factory.mktemp("strict") / "run")
+    write_config(folder, read_config(folder, "detector") | {"threshold": 0.55})
+    return folder
 
 
 @pytest.fixture
