@@ -1,13 +1,15 @@
 "What labelling tools and per-frame data sets write."
 
 import json
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
-from helpers import rows
+from helpers import ROOT, rows
 
 from tcm.core.errors import InputError
-from tcm.io.labels.read import read_labels
+from tcm.io.labels.read import FORMATS, read_labels
 from tcm.io.labels.table import LabelOptions
 from tcm.io.labels.unmarked import mark_unlabelled
 from tcm.io.labels.validation import check_fit
@@ -207,3 +209,61 @@ def test_real_elan_via_and_label_studio(real_data, read):
         ["Car", 0, 0.4],
         ["croquet_ball", 0.16, 0.6],
     ]
+
+
+NAMED = {
+    "table": "label,start,end\ndig,2,6\n",
+    "elan": eaf("pen", act=[(2, 6, "dig")]),
+    "audacity": "2.000000\t6.000000\tdig\n",
+    "boris-export": "Media file,Behavior,Status,Time\npen.mp4,dig,START,2\npen.mp4,dig,STOP,6\n",
+    "label-studio": json.dumps(
+        {
+            "data": {"video": "pen.mp4"},
+            "annotations": [{"result": [{"value": {"start": 2, "end": 6, "labels": ["dig"]}}]}],
+        }
+    ),
+    "activitynet": json.dumps({"pen": {"actions": [["dig", 2, 6]]}}),
+    "charades": "id,actions,length\npen,dig 2 6,9\n",
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_a_named_format_is_read_whatever_the_suffix(read, name):
+    with pytest.raises(InputError, match="not a format that tcm reads"):
+        read(NAMED[name], "pen.log").settle()
+    assert rows(read(NAMED[name], "pen.log", format=name)) == DIG
+
+
+def test_a_named_format_overrules_a_guess(read):
+    names = "background\ndig\nbackground\n"
+    with pytest.raises(InputError, match="text with no table"):
+        read(names, "pen.txt", fps=1).settle()
+    assert rows(read(names, "pen.txt", fps=1, format="frame-names")) == [["pen", "dig", 1, 2, ""]]
+    export = (
+        "Observation id,Media file,Time offset (s),Behavior,Behavior type,Start (s),Stop (s)\no,pen.mp4,1,dig,STATE,2,6"
+    )
+    assert rows(read(export)) == [["pen", "dig", 1, 5, ""]] and rows(read(export, format="table")) == DIG
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"table"}))
+def test_a_file_of_another_format_is_refused(read, name):
+    with pytest.raises(InputError, match=f"labels.csv: (is not|cannot be read as) {FORMATS[name].title}"):
+        read("video,label,start,end\npen,dig,2,6\n", fps=2, format=name).settle()
+
+
+def test_an_unknown_format_is_refused_with_the_names(read):
+    with pytest.raises(InputError, match=f"no format named anvil. Choose from {', '.join(FORMATS)}"):
+        read("", format="anvil")
+
+
+def test_the_guide_names_every_format():
+    guide = (ROOT / "nbs/guides/files.ipynb").read_text("utf-8")
+    assert [name for name in FORMATS if f"`{name}`" not in guide] == []
+
+
+def test_writing_detections_loads_no_reader():
+    light = ["labels.table", "labels.watched", "tool_files", "names", "sheets"]
+    program = "import sys\n" + "".join(f"import tcm.io.{name}\n" for name in light) + "print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    found = {name.removeprefix("tcm.io.labels.") for name in loaded if name.startswith("tcm.io.labels.")}
+    assert found == {"table", "watched", "drafts"}

@@ -201,7 +201,7 @@ def test_what_excel_makes_of_a_typed_time(tmp_path, length, start):
     old.sheet_state = "hidden"
     book.save(tmp_path / "labels.xlsx")
     labels = read_labels(tmp_path / "labels.xlsx", duration_of=lambda video: length)
-    hours, hidden = (problem.message for problem in labels.problems)
+    hidden, hours = (problem.message for problem in labels.problems)
     assert "1:30" in hours and "hidden" in hidden and rows(labels) == [["a", "x", start, start * 7 / 6, ""]]
 
 

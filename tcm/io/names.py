@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILE_SUFFIX', 'video_name', 'tracked_video', 'tidy_name', 'name_key', 'spelled_as', 'match_names']
 
-# %% ../../nbs/io/names.ipynb #c514490e
+# %% ../../nbs/io/names.ipynb #3d5f16e2
 import re
 import unicodedata
 from collections import defaultdict
@@ -44,18 +44,22 @@ def spelled_as(names: Iterable[str], known: Iterable[str]) -> list[str]:
     spellings = {name_key(name): name for name in known}
     return [spellings.get(name_key(name), name) for name in names]
 
-# %% ../../nbs/io/names.ipynb #a630f9fb
+# %% ../../nbs/io/names.ipynb #c10775ec
+_SPELLINGS: list[Callable[[str], str]] = [
+    str,
+    video_name,
+    lambda name: name_key(video_name(name)).removeprefix("v_"),
+    lambda name: name_key(tracked_video(video_name(name))),
+]
+
+
 def match_names(wanted: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     "For each `wanted` name that has one, the `known` name that it means."
-    wanted, known, matches = list(wanted), list(known), dict[str, str]()
-    spellings: list[Callable[[str], str]] = [
-        str,
-        video_name,
-        lambda name: name_key(video_name(name)).removeprefix("v_"),
-    ]
-    spellings.append(lambda name: name_key(tracked_video(video_name(name))))
-    for spell in spellings:
-        if not (wanted := [name for name in wanted if name not in matches]):
+    known = list(known)
+    matches: dict[str, str] = {}
+    for spell in _SPELLINGS:
+        wanted = [name for name in wanted if name not in matches]
+        if not wanted or not known:
             break
         candidates = defaultdict(list)
         for name in known:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Media', 'elan_document', 'boris_project']
 
-# %% ../../nbs/io/tool_files.ipynb #2fb061e6
+# %% ../../nbs/io/tool_files.ipynb #8956857b
 import datetime
 import json
 import mimetypes
@@ -37,51 +37,56 @@ def _stamp(found: pd.DataFrame, media: Media, classes: Sequence[str]) -> str:
 def _now() -> str:
     return datetime.datetime.now().isoformat(timespec="seconds")
 
-# %% ../../nbs/io/tool_files.ipynb #6fc645ab
-def _elan_header(root: Element, video: Path, folder: Path) -> None:
+# %% ../../nbs/io/tool_files.ipynb #372124c6
+def _elan_header(video: Path, folder: Path, properties: Mapping[str, str]) -> Element:
+    header = Element("HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds")
     relative = relative_path(video, folder)
     SubElement(
-        SubElement(root, "HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds"),
+        header,
         "MEDIA_DESCRIPTOR",
         MEDIA_URL=unquote(video.absolute().as_uri()),
         RELATIVE_MEDIA_URL=relative if relative.startswith("../") else f"./{relative}",
         MIME_TYPE=mimetypes.guess_type(video.name)[0] or "video/*",
     )
+    for key, text in properties.items():
+        SubElement(header, "PROPERTY", NAME=key).text = text
+    return header
 
 
 def elan_document(name: str, found: pd.DataFrame, media: Media, classes: Sequence[str], folder: Path) -> str:
     "The XML of one video's detections, for a file in `folder`."
+    found = found.sort_values("start")[["label", "start", "end"]]
     root = Element("ANNOTATION_DOCUMENT", AUTHOR="tcm", DATE=_now(), FORMAT="3.0", VERSION="3.0")
     root.set("xmlns:xsi", "http://www.w3.org/2001/XMLSchema-instance")
     root.set("xsi:noNamespaceSchemaLocation", "http://www.mpi.nl/tools/elan/EAFv3.0.xsd")
-    _elan_header(root, media.path or folder / f"{name}.mp4", folder)
-    found, order = found.sort_values("start"), SubElement(root, "TIME_ORDER")
+    properties = {
+        "tcm": _stamp(found, media, classes),
+        "tcm.detections": found.to_json(orient="values"),
+        "lastUsedAnnotationId": str(len(found)),
+    }
+    root.append(_elan_header(media.path or folder / f"{name}.mp4", folder, properties))
+    order = SubElement(root, "TIME_ORDER")
     times = (1000 * found[["start", "end"]].to_numpy(float)).round().astype(int).ravel()
     for slot in times.argsort(kind="stable"):
         SubElement(order, "TIME_SLOT", TIME_SLOT_ID=f"ts{slot + 1}", TIME_VALUE=str(times[slot]))
     tiers = {label: SubElement(root, "TIER", LINGUISTIC_TYPE_REF="action", TIER_ID=label) for label in classes}
     for number, label in enumerate(found["label"], start=1):
-        places = {
-            "ANNOTATION_ID": f"a{number}",
-            "TIME_SLOT_REF1": f"ts{2 * number - 1}",
-            "TIME_SLOT_REF2": f"ts{2 * number}",
-        }
-        annotation = SubElement(SubElement(tiers[label], "ANNOTATION"), "ALIGNABLE_ANNOTATION", places)
+        annotation = SubElement(
+            SubElement(tiers[label], "ANNOTATION"),
+            "ALIGNABLE_ANNOTATION",
+            ANNOTATION_ID=f"a{number}",
+            TIME_SLOT_REF1=f"ts{2 * number - 1}",
+            TIME_SLOT_REF2=f"ts{2 * number}",
+        )
         SubElement(annotation, "ANNOTATION_VALUE").text = label
     SubElement(root, "LINGUISTIC_TYPE", GRAPHIC_REFERENCES="false", LINGUISTIC_TYPE_ID="action", TIME_ALIGNABLE="true")
-    properties = {
-        "tcm": _stamp(found, media, classes),
-        "tcm.detections": found[["label", "start", "end"]].to_json(orient="values"),
-        "lastUsedAnnotationId": str(len(found)),
-    }
-    for key, text in properties.items():
-        SubElement(root[0], "PROPERTY", NAME=key).text = text
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
-# %% ../../nbs/io/tool_files.ipynb #0ab25bff
+# %% ../../nbs/io/tool_files.ipynb #a38f76c5
 def _observation(name: str, found: pd.DataFrame, media: Media, classes: Sequence[str], folder: Path) -> dict[str, Any]:
-    file, events = relative_path(media.path, folder) if media.path else f"{name}.mp4", []
+    file = relative_path(media.path, folder) if media.path else f"{name}.mp4"
+    events = []
     for row in found.sort_values("start").itertuples():
         events.append([row.start, "", row.label, "", f"score {row.score:.2f}", "NA"])
         events.append([row.end, "", row.label, "", "", "NA"])
@@ -89,7 +94,7 @@ def _observation(name: str, found: pd.DataFrame, media: Media, classes: Sequence
     known |= {"hasVideo": True, "hasAudio": media.path is not None and has_sound(media.path)}
     return {
         "type": "MEDIA",
-        "file": {str(player): [file] * (player == 1) for player in range(1, 9)},
+        "file": {str(player): [file] if player == 1 else [] for player in range(1, 9)},
         "media_info": {key: {file: value} for key, value in known.items()} | {"offset": {"1": 0.0}},
         "events": sorted(events, key=lambda event: event[0]),
         "date": _now(),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETECTED', 'digest', 'Stamp', 'read_stamp', 'as_draft', 'drop_untouched', 'records_of']
 
-# %% ../../../nbs/io/labels/drafts.ipynb #4aef70de
+# %% ../../../nbs/io/labels/drafts.ipynb #f8f2e151
 import hashlib
 import json
 from collections.abc import Iterable
@@ -14,23 +14,20 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...core.errors import Problem, listing
-from .table import WATCHED, Labels, Row, actions_in, as_marks
+from ...core.errors import listing
+from .table import WATCHED, Labels, Row, as_marks
 from ..names import name_key
 
-# %% ../../../nbs/io/labels/drafts.ipynb #61502976
+# %% ../../../nbs/io/labels/drafts.ipynb #493ebdec
 DETECTED = "Detected by a model"
 _LEAD = f"{DETECTED}. Keep this for tcm: "
-
-
-def _hashed(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def digest(rows: pd.DataFrame) -> str:
     "A short text that depends only on the `label`, `start` and `end` of the rows, in any order."
     milliseconds = (1000 * rows[["start", "end"]].astype(float)).round().to_numpy().tolist()
-    return _hashed(sorted(zip(map(name_key, rows["label"]), milliseconds)))
+    actions = sorted(zip(map(name_key, rows["label"]), milliseconds))
+    return hashlib.sha256(json.dumps(actions).encode()).hexdigest()[:16]
 
 
 class Stamp(NamedTuple):
@@ -51,55 +48,53 @@ def read_stamp(text: str) -> Stamp | None:
         return Stamp(**fields)
     return None
 
-# %% ../../../nbs/io/labels/drafts.ipynb #a007bc2a
-def as_draft(rows: Iterable[Row] | pd.DataFrame, stamp: Stamp, as_written: bool = False) -> Labels:
-    "One draft's rows, the first of which stands for its video. `as_written` says that its file has not changed."
+# %% ../../../nbs/io/labels/drafts.ipynb #59664dbb
+def as_draft(rows: Iterable[Row] | pd.DataFrame, stamp: Stamp | None, as_written: bool = False) -> Labels:
+    "One observation's rows, which are a draft if it has a `stamp`. `as_written` says that its file has not changed."
     labels = Labels.of(rows)
+    if not stamp:
+        return labels
     table = labels.table
     table["label"] = as_marks(table["label"]).fillna(table["label"])
     actions = labels.segments
     unchanged = digest(actions) == stamp.digest if stamp.digest else actions.empty
-    key = _hashed(stamp)
-    labels.table = table.assign(from_model=True, draft=key, untouched=unchanged or as_written)
-    labels.stamps = {key: stamp.record | {"classes": stamp.classes}}
+    labels.table = table.assign(from_model=True, draft=json.dumps(stamp), untouched=unchanged or as_written)
     known = set(map(name_key, stamp.classes))
     new = [label for label in actions["label"].unique() if name_key(label) not in known]
     if known and new:
         message = f"it has classes that it was not written with, which are read as new: {listing(new)}."
-        labels.problems.append(Problem(table["where"].iloc[0], message))
+        labels.note(table["where"].iloc[0], message)
     return labels
 
-# %% ../../../nbs/io/labels/drafts.ipynb #1fcd0e75
+# %% ../../../nbs/io/labels/drafts.ipynb #4da2513b
 def drop_untouched(labels: Labels, as_results: bool = False) -> None:
     "Leave out the drafts that nobody corrected or accepted. `as_results` keeps those that have no rival."
     table = labels.table
     untouched = table["untouched"]
     if not untouched.any():
         return
-
-    def anywhere(rows: pd.Series, *more: str) -> pd.Series:
-        return rows.groupby([table[column] for column in ("video", *more)]).transform("any")
-
     watched = table["label"] == WATCHED
-    others_act = anywhere(~untouched & table.index.isin(actions_in(table).index))
-    accepted = anywhere(watched, "observation") | (anywhere(watched) & ~others_act)
-    kept = ~untouched | accepted | anywhere(~untouched, "draft")
+    others_act = labels.anywhere(~untouched & table.index.isin(labels.segments.index))
+    accepted = labels.anywhere(watched, "observation") | (labels.anywhere(watched) & ~others_act)
+    kept = accepted | labels.anywhere(~untouched, "draft")
     if as_results:
-        kept |= ~anywhere(kept)
+        kept |= ~labels.anywhere(kept)
     else:
-        first = ~table.duplicated(["video", "observation"])
         message = (
             "left out, because nobody has changed its detections, and a model's own work is not truth. "
             "Correct them, or if they are right, add a [watched] mark over the stretch that you checked."
         )
-        labels.report(first & ~kept, message)
-    lost = table[~anywhere(kept)]
+        labels.report(~kept & ~table.duplicated(["video", "observation"]), message)
+    lost = table[~labels.anywhere(kept)]
     labels.unlabelled = sorted({*labels.unlabelled, *lost["video"]})
-    labels.records |= records_of(lost, labels)
+    labels.records |= records_of(lost)
     labels.table = table[kept]
 
 
-def records_of(rows: pd.DataFrame, labels: Labels) -> dict[str, dict[str, Any]]:
-    "The record of each video that has a draft among `rows`."
-    drafts = rows[rows["draft"] != ""].drop_duplicates("video")
-    return {video: labels.stamps[key] for video, key in zip(drafts["video"], drafts["draft"])}
+def records_of(rows: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    "For each video that has a draft among `rows`, what the model looked at, and its classes."
+    records = {}
+    for row in rows[rows["draft"] != ""].drop_duplicates("video").itertuples():
+        _, classes, record = json.loads(row.draft)
+        records[row.video] = record | {"classes": classes}
+    return records

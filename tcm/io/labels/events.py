@@ -5,49 +5,55 @@
 # %% auto #0
 __all__ = ['event_kinds', 'status_column', 'pair_events']
 
-# %% ../../../nbs/io/labels/events.ipynb #9f9f4b5e
+# %% ../../../nbs/io/labels/events.ipynb #fded54f2
 import re
 from collections import defaultdict
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import pandas as pd
 
-from ...core.errors import Problem
 from ..names import name_key
-from ..sheets import Sheet, header_key
+from ..sheets import Noted, Sheet, header_key
 
-# %% ../../../nbs/io/labels/events.ipynb #0eb28b15
-_WORDS = {"START": "start begin onset on", "STOP": "stop end offset off", "POINT": "point"}
-_KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()}
+# %% ../../../nbs/io/labels/events.ipynb #fdf3c36e
+_KINDS = {"START": "start|begin|onset|on", "STOP": "stop|end|offset|off", "POINT": "point"}
+
+
+def _kind(text: str) -> str:
+    key = header_key(text)
+    return next((kind for kind, words in _KINDS.items() if re.fullmatch(f"(state_)?({words})(_event)?", key)), "")
 
 
 def event_kinds(cells: pd.Series) -> pd.Series:
-    "START, STOP or POINT for each cell, or NaN."
-    words = {text: header_key(text).removeprefix("state_").removesuffix("_event") for text in cells.unique()}
-    return cells.map(words).map(_KINDS)
+    "START, STOP or POINT for each cell, or else an empty text."
+    return cells.map(cache(_kind))
 
 
 def status_column(sheet: Sheet) -> int | None:
     "The position of a column that mostly says START or STOP."
     for position, key in enumerate(sheet.keys):
         cells = sheet.column(position)[:1000]
-        kinds = event_kinds(
-            cells if re.search("status|state|type|event", key) else cells.str.replace("(?i)^o(n|ff)$", "", regex=True)
-        )
-        if kinds.notna().mean() >= 0.5 and kinds.isin(["START", "STOP"]).any():
+        if not re.search("status|state|type|event", key):
+            cells = cells.str.replace("(?i)^o(n|ff)$", "", regex=True)
+        kinds = event_kinds(cells)
+        if (kinds != "").mean() >= 0.5 and kinds.isin(["START", "STOP"]).any():
             return position
     return None
 
-# %% ../../../nbs/io/labels/events.ipynb #b1a7360f
-def pair_events(events: pd.DataFrame, track: list[str], problems: list[Problem]) -> pd.DataFrame:
+# %% ../../../nbs/io/labels/events.ipynb #394464f6
+def pair_events(events: pd.DataFrame, track: list[str], notes: Noted) -> pd.DataFrame:
     "From rows with `where`, `label`, `kind` and a time in `start`: the START and POINT rows, each with its `end`."
-    keys = events[track].map(name_key)
-    events = events.assign(track=keys.groupby(track).ngroup())
-    opened, latest, ends, unpaired = defaultdict[int, list[Any]](list), dict[int, Any](), {}, []
+    events = events.assign(track=events[track].map(name_key).groupby(track).ngroup())
+    opened = defaultdict[int, list[Any]](list)
+    latest: dict[int, Any] = {}
+    ends = {}
+    unpaired = []
     for row in events.sort_values("start", kind="stable").itertuples():
         waiting = opened[row.track]
         if latest.get(row.track) == (row.kind, row.start):
-            problems.append(Problem(row.where, "dropped, because it repeats an earlier row."))
+            notes.note(row.where, "dropped, because it repeats an earlier row.")
         elif row.kind == "POINT":
             ends[row.Index] = row.start
         elif row.kind == "START":
@@ -59,8 +65,8 @@ def pair_events(events: pd.DataFrame, track: list[str], problems: list[Problem])
                 unpaired.append(waiting.pop(0))
             ends[waiting.pop(0).Index] = row.start
         latest[row.track] = (row.kind, row.start)
-    for row in unpaired + [row for waiting in opened.values() for row in waiting]:
+    for row in chain(unpaired, *opened.values()):
         partner = "STOP" if row.kind == "START" else "START"
-        problems.append(Problem(row.where, f"this {row.kind} of {row.label} has no {partner}. Add it.", True))
-    paired = events[events.index.isin(list(ends))]
-    return paired.assign(end=paired.index.map(ends).astype(float), point=paired["kind"] == "POINT")
+        notes.note(row.where, f"this {row.kind} of {row.label} has no {partner}. Add it.", fatal=True)
+    events = events.assign(end=pd.Series(ends, dtype=float), point=events["kind"] == "POINT")
+    return events.dropna(subset="end")

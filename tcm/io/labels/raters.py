@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['clashes', 'choose_rater', 'note_doubles', 'note_subjects']
 
-# %% ../../../nbs/io/labels/raters.ipynb #995d806d
+# %% ../../../nbs/io/labels/raters.ipynb #35233bb5
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from ...core.errors import Problem, listing
+from ...core.errors import listing
 from .table import MARKS, Labels, actions_in
 from ..sheets import header_key
 
-# %% ../../../nbs/io/labels/raters.ipynb #eddd159e
+# %% ../../../nbs/io/labels/raters.ipynb #d450058c
 def _overlap(first: pd.DataFrame, second: pd.DataFrame) -> bool:
     "Whether two sets of actions cover some of the same time, and have a class of one subject in common."
     if first["start"].min() >= second["end"].max() or second["start"].min() >= first["end"].max():
         return False
     own, other = (rows[["label", "subject"]].drop_duplicates() for rows in (first, second))
-    mine, theirs = own.merge(other, on="label")[["subject_x", "subject_y"]].to_numpy().T
-    return bool(((mine == theirs) | (mine == "") | (theirs == "")).any())
+    pairs = own.merge(other, on="label").itertuples(index=False)
+    return any(mine == theirs or "" in (mine, theirs) for _, mine, theirs in pairs)
 
 
 def _clash(first: pd.DataFrame, second: pd.DataFrame) -> bool:
@@ -48,8 +49,8 @@ def clashes(table: pd.DataFrame) -> dict[str, list[str]]:
             found[video] = sorted(names)
     return found
 
-# %% ../../../nbs/io/labels/raters.ipynb #18bad1c6
-def _preference(name: str, wanted: Sequence[str], among_words: bool) -> float:
+# %% ../../../nbs/io/labels/raters.ipynb #4a0ac153
+def _preference(name: str, wanted: Sequence[str], among_words: bool = False) -> float:
     "Lower for an earlier choice, and infinite for a name that was not chosen."
     key = f"_{header_key(name)}_"
     for rank, word in enumerate(f"_{header_key(text)}_" for text in wanted):
@@ -58,66 +59,64 @@ def _preference(name: str, wanted: Sequence[str], among_words: bool) -> float:
     return np.inf
 
 
-def _choose_raters(labels: Labels, wanted: Sequence[str]) -> bool:
+def _choose_raters(labels: Labels, wanted: Sequence[str]) -> None:
     table = labels.table
-    rank = table["rater"].map({name: _preference(name, wanted, False) for name in table["rater"].unique()})
-    if not np.isfinite(rank.astype(float)).any():
-        return False
-    kept = np.isfinite(rank) & (rank == rank.groupby(table["video"]).transform("min"))
+    rank = table["rater"].map(cache(lambda name: _preference(name, wanted)))
+    kept = (rank < np.inf) & (rank == rank.groupby(table["video"]).transform("min"))
+    if not kept.any():
+        passes = [name for name in table["observation"].unique() if name]
+        if all(_preference(name, wanted, among_words=True) == np.inf for name in passes):
+            present = listing(filter(None, table["rater"].unique())) or listing(passes)
+            message = f"there is no rater or observation named {listing(wanted)}. There is {present}."
+            labels.note("--rater", message, fatal=True)
+        return
+    labelled = labels.anywhere(kept)
+    lost = table[~labelled].drop_duplicates("video")
+    labels.note(lost["where"], f"this video is left out, because {listing(wanted)} did not label it.")
+    labels.unlabelled.extend(lost["video"])
     unsigned_mark = table["label"].isin(MARKS) & (table["rater"] == "")  # which holds for every rater
-    kept |= unsigned_mark & kept.groupby(table["video"]).transform("any")
-    lost = ~kept.groupby(table["video"]).transform("any") & ~table["video"].duplicated()
-    labels.report(lost, f"this video is left out, because {listing(wanted)} did not label it.")
-    labels.table, labels.unlabelled = table[kept], [*labels.unlabelled, *table["video"][lost]]
-    return True
+    labels.table = table[kept | (unsigned_mark & labelled)]
 
 
 def _choose_observations(labels: Labels, wanted: Sequence[str]) -> None:
-    dropped = set[tuple[str, str]]()
+    dropped = []
     for video, names in clashes(labels.table).items():
-        ranks = {name: _preference(name, wanted, True) for name in names}
-        dropped |= {(video, name) for name in names if ranks[name] > min(ranks.values())}
-    labels.table = labels.table[~pd.MultiIndex.from_frame(labels.table[["video", "observation"]]).isin(dropped)]
+        ranks = {name: _preference(name, wanted, among_words=True) for name in names}
+        dropped += [(video, name) for name in names if ranks[name] > min(ranks.values())]
+    labels.table = labels.table[~labels.table.set_index(["video", "observation"]).index.isin(dropped)]
 
-# %% ../../../nbs/io/labels/raters.ipynb #f7ab2d7e
+# %% ../../../nbs/io/labels/raters.ipynb #71429f85
 def choose_rater(labels: Labels, wanted: str | Sequence[str]) -> None:
     "Keep the `wanted` raters' rows, and note each video that would still be labelled twice."
     if wanted := [wanted] if isinstance(wanted, str) else wanted:
-        named, passes = ([name for name in labels.table[key].unique() if name] for key in ("rater", "observation"))
-        if not _choose_raters(labels, wanted) and all(_preference(name, wanted, True) == np.inf for name in passes):
-            message = f"there is no rater or observation named {listing(wanted)}. There is {listing(named or passes)}."
-            labels.problems.append(Problem("--rater", message, True))
+        _choose_raters(labels, wanted)
         _choose_observations(labels, wanted)
-    signed = labels.table[labels.table["rater"] != ""]
-    people = signed.drop_duplicates(["video", "rater"])
-    raters = people[people["video"].duplicated(keep=False)].groupby("video")["rater"].agg(sorted).to_dict()
-    where = labels.table.drop_duplicates("video").set_index("video")["where"]
-    for video, names in (clashes(labels.table) | raters).items():
-        if video in raters:
-            message = (
-                f"{video} has several raters ({listing(names)}), which are never pooled. Pick one with --rater NAME."
-            )
-        else:
-            message = (
-                f"{video} has several observations that clash ({listing(names)}), which are never pooled. "
-                "Remove any that is an old copy, or pick one with --rater NAME."
-            )
-        labels.problems.append(Problem(where[video], message, True))
+    table = labels.table
+    messages = {
+        video: f"observations that clash ({listing(names)}), which are never pooled. "
+        "Remove any that is an old copy, or pick one with --rater NAME."
+        for video, names in clashes(table).items()
+    }
+    people = table[table["rater"] != ""].drop_duplicates(["video", "rater"])
+    for video, names in people[people["video"].duplicated(keep=False)].groupby("video")["rater"]:
+        messages[video] = f"raters ({listing(sorted(names))}), which are never pooled. Pick one with --rater NAME."
+    for row in table[table["video"].isin(messages)].drop_duplicates("video").itertuples():
+        labels.note(row.where, f"{row.video} has several {messages[row.video]}", fatal=True)
 
-# %% ../../../nbs/io/labels/raters.ipynb #50213ff7
+# %% ../../../nbs/io/labels/raters.ipynb #3d2cfc64
 def note_doubles(labels: Labels) -> None:
     "Note it if a quarter of the segments lie mostly inside the one before, of the same class and subject."
     rows = labels.segments.query("moment.isna()").sort_values("start")  # point events may well come in bursts
     shared = np.minimum(rows["end"], rows.groupby(["video", "label", "subject"])["end"].shift()) - rows["start"]
     if (doubled := shared > (rows["end"] - rows["start"]) / 2).mean() >= 0.25:
         message = "many segments overlap another of their class. If they are two raters', pass --column rater=NAME."
-        labels.problems.append(Problem(rows["where"][doubled].iloc[0], message))
+        labels.note(rows["where"][doubled].iloc[0], message)
 
-# %% ../../../nbs/io/labels/raters.ipynb #14e15c8b
+# %% ../../../nbs/io/labels/raters.ipynb #50db1cef
 def note_subjects(labels: Labels) -> None:
     "Note each class that has more than one subject in some video."
     acts = labels.segments.query("subject != ''").drop_duplicates(["video", "label", "subject"])
     for label, rows in acts[acts.duplicated(["video", "label"], keep=False)].groupby("label"):
         subjects = listing(rows["subject"].unique())
         message = f"the class {label} merges the subjects {subjects}. To tell them apart, give each a label of its own."
-        labels.problems.append(Problem(rows["where"].iloc[0], message))
+        labels.note(rows["where"].iloc[0], message)

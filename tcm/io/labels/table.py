@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['DurationOf', 'FrameTimesOf', 'COLUMNS', 'WATCHED', 'IGNORE', 'MARKS', 'LabelOptions', 'Context', 'as_marks',
-           'actions_in', 'Row', 'as_table', 'Labels', 'join_labels']
+           'actions_in', 'is_background', 'Row', 'as_table', 'Labels', 'join_labels']
 
-# %% ../../../nbs/io/labels/table.ipynb #346ea1c6
+# %% ../../../nbs/io/labels/table.ipynb #2a96eeba
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...core.errors import InputError, Problem, settle
+from ...core.errors import InputError, settle
+from ..sheets import Noted, header_key
 from ..times import SECONDS_IN
 
-# %% ../../../nbs/io/labels/table.ipynb #e24c290e
+# %% ../../../nbs/io/labels/table.ipynb #8042541f
 @dataclass(frozen=True)
 class LabelOptions:
     "What a label file cannot say for itself."
@@ -34,6 +36,7 @@ class LabelOptions:
     rater: str | Sequence[str] = ()  # Whose labels to read. Of several, each video takes the first who labelled it
     watched: str | None = None  # "all" or "labelled": whether stretches that are far too empty were watched
     score_at_once: bool = False  # Training will score its test videos, so doubts about them cannot wait
+    format: str | None = None  # A name in `tcm.io.labels.read.FORMATS`; guessed for each file by default
 
     def __post_init__(self) -> None:
         for name, value in {"--fps": self.fps, "--point-length": self.point_length}.items():
@@ -54,29 +57,50 @@ DurationOf = Callable[[str], float | None]
 FrameTimesOf = Callable[[str], np.ndarray | None]  # Each frame's start, and then the video's end
 
 
-class Context(NamedTuple):
+@dataclass(kw_only=True)
+class Context:
     "The options, and the names, lengths and frames of the videos at hand."
 
     options: LabelOptions = LabelOptions()
     known: Collection[str] = ()
     duration_of: DurationOf = lambda name: None
-    as_results: bool = False  # A model's detections are wanted, corrected or not
     frame_times_of: FrameTimesOf = lambda name: None
 
-# %% ../../../nbs/io/labels/table.ipynb #904d2c27
+# %% ../../../nbs/io/labels/table.ipynb #921738a0
 COLUMNS = ["video", "label", "start", "end", "split"]
 WATCHED, IGNORE = MARKS = ("[watched]", "[ignore]")
+_BACKGROUND = {
+    "",
+    "background",
+    "bg",
+    "none",
+    "nothing",
+    "no_action",
+    "no_behavior",
+    "no_behaviour",
+    "na",
+    "nan",
+    "n_a",
+}
 
 
 def as_marks(texts: pd.Series) -> pd.Series:
     "The mark that each text is, however it was typed, or NaN."
-    stems = texts.str.extract(r"(?i)^\s*\[\s*(watch|ignor)\w*\s*\]\s*$")[0]
-    return stems.str.lower().map({"watch": WATCHED, "ignor": IGNORE}).astype(str)
+    spellings = {
+        text: re.fullmatch(r"\s*\[\s*(watch|ignor)\w*\s*\]\s*", text.lower()) for text in texts.dropna().unique()
+    }
+    marks = {text: WATCHED if found[1] == "watch" else IGNORE for text, found in spellings.items() if found}
+    return texts.map(marks).astype(str)
 
 
 def actions_in(table: pd.DataFrame) -> pd.DataFrame:
     "The rows that have a class."
     return table[~table["label"].isin(["", *MARKS])]
+
+
+def is_background(texts: pd.Series) -> pd.Series:
+    "Whether each text is one of the names that per-frame labels have for no action."
+    return texts.isin([text for text in texts.unique() if header_key(text) in _BACKGROUND])
 
 
 class Row(NamedTuple):
@@ -95,26 +119,24 @@ class Row(NamedTuple):
     group: str = ""  # What it shares with videos that must lie in its fold, such as the animal
     moment: float = np.nan  # When a point event happened, once it has been given a length to be learned by
     from_model: bool = False  # It began as a model's detection, so it is no fair test of a model
-    draft: str = ""  # Which stamped detections it is from. Copies of one file share this
+    tier: str = ""  # Its ELAN tier, until we know whether that or its text is the class
+    draft: str = ""  # The stamp of the detections that it is from. Copies of one file share this
     untouched: bool = False  # Nobody has changed those detections
 
 
 def as_table(rows: Iterable[tuple[Any, ...]] | pd.DataFrame) -> pd.DataFrame:
     "Every field of `Row` as a column, from tuples or from some of those columns."
     if not isinstance(rows, pd.DataFrame):
-        rows = pd.DataFrame([Row(*row) for row in rows], columns=Row._fields)
+        rows = pd.DataFrame([row if isinstance(row, Row) else Row(*row) for row in rows], columns=Row._fields)
     missing = {name: value for name, value in Row._field_defaults.items() if name not in rows}
-    types = dict.fromkeys(Row._fields, str) | dict.fromkeys(["start", "end", "moment"], float)
-    types |= dict.fromkeys(["point", "from_model", "untouched"], bool)
-    return rows.assign(**missing)[list(Row._fields)].astype(types)
+    return rows.assign(**missing)[list(Row._fields)].astype(Row.__annotations__)
 
-# %% ../../../nbs/io/labels/table.ipynb #b0a3b880
+# %% ../../../nbs/io/labels/table.ipynb #62ae9d5e
 @dataclass
-class Labels:
+class Labels(Noted):
     "A table of `Row`s, and what else their files held."
 
     table: pd.DataFrame
-    problems: list[Problem] = field(default_factory=list)
     durations: dict[str, float] = field(default_factory=dict)  # As a benchmark states them
     frame_rates: dict[str, float] = field(default_factory=dict)
     covered: dict[str, float] = field(default_factory=dict)  # The seconds for which there is a label at every frame
@@ -123,7 +145,6 @@ class Labels:
     columns: list[str] = field(default_factory=list)  # For each table, the columns that were read
     ids: dict[str, str] = field(default_factory=dict)  # The labels' own name for a video whose file has another
     records: dict[str, dict[str, Any]] = field(default_factory=dict)  # What a file of ours says that a model looked at
-    stamps: dict[str, dict[str, Any]] = field(default_factory=dict)  # The same by draft, until one is chosen
     doubts: list[tuple[str, float, float]] | None = None  # Stretches that are far too empty; None until we have looked
 
     @classmethod
@@ -149,7 +170,14 @@ class Labels:
 
     def report(self, rows: pd.Series, message: str, fatal: bool = False) -> None:
         "Add a problem for each of the `rows` that is true."
-        self.problems += [Problem(where, message, fatal) for where in self.table["where"][rows]]
+        self.note(self.table["where"][rows], message, fatal)
+
+    def anywhere(self, rows: pd.Series, *columns: str) -> pd.Series:
+        "For each row, whether any of the true `rows` has its video, and its value in the `columns`."
+        return rows.groupby([self.table[column] for column in ("video", *columns)]).transform("any")
+
+    def add(self, rows: Iterable[Row] | pd.DataFrame) -> None:
+        self.table = pd.concat([self.table, as_table(rows)], ignore_index=True)
 
     def settle(self) -> "Labels":
         "Raise the fatal problems, or log the others."
@@ -157,10 +185,9 @@ class Labels:
         self.problems = []
         return self
 
-# %% ../../../nbs/io/labels/table.ipynb #f38694ad
-def join_labels(parts: Iterable[Labels]) -> Labels:
-    "The labels of several files as one."
-    parts = [Labels.of(), *parts]
+# %% ../../../nbs/io/labels/table.ipynb #301d1b6c
+def join_labels(parts: Sequence[Labels]) -> Labels:
+    "What readers gave for several files, as one."
     joined = Labels(pd.concat([part.table for part in parts], ignore_index=True))
     for part in parts:
         joined.problems += part.problems
@@ -170,6 +197,4 @@ def join_labels(parts: Iterable[Labels]) -> Labels:
         joined.unlabelled += part.unlabelled
         joined.ambiguous += part.ambiguous
         joined.columns += part.columns
-        joined.records |= part.records
-        joined.stamps |= part.stamps
     return joined

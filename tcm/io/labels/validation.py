@@ -5,36 +5,35 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #ebaa70a1
+# %% ../../../nbs/io/labels/validation.ipynb #a9431257
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 import numpy as np
-import pandas as pd
 
-from ...core.errors import Problem, check_limit, listing
+from ...core.errors import check_limit, listing
 from .drafts import drop_untouched, records_of
-from .frames import is_background
 from .raters import choose_rater, note_doubles, note_subjects
-from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks
+from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks, is_background
 from .watched import cut_to, marked_spans
 from ..names import match_names, name_key, tidy_name, video_name
 from ..splits import SPLITS
 
-# %% ../../../nbs/io/labels/validation.ipynb #00f1da06
+# %% ../../../nbs/io/labels/validation.ipynb #c5e6ce3c
 def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     table = labels.table
     written = [*table["video"].unique(), *labels.unlabelled, *(video for video, _, _ in labels.ambiguous)]
-    matches = match_names(written, known)
-    renamed = {text: matches.get(text, video_name(text)) for text in written}
-    folders: dict[str, set[str]] = defaultdict(set)
+    renamed = {text: video_name(text) for text in written} | match_names(written, known)
+    folders = defaultdict(set)
     for text in table["video"][~table["untouched"]].unique():
-        folders[renamed[text]] |= {name_key(folder) for folder in re.split(r"[\\/]", text)[-2:-1] if folder != "."}
-    table["video"] = table["video"].map(renamed).astype(str)
+        for folder in set(re.split(r"[\\/]", text)[-2:-1]) - {"."}:
+            folders[renamed[text]].add(name_key(folder))
+    table["video"] = table["video"].map(renamed)
     clashes = [name for name, found in folders.items() if len(found) > 1]
-    labels.report(table["video"].isin(clashes), "files in different folders share this name. Rename one.", True)
-    labels.report(table["video"] == "", "no video is named. Fill in every row.", True)
+    labels.report(table["video"].isin(clashes), "files in different folders share this name. Rename one.", fatal=True)
+    labels.report(table["video"] == "", "no video is named. Fill in every row.", fatal=True)
     labels.durations, labels.frame_rates, labels.covered = (
         {renamed.get(name, name): value for name, value in values.items()}
         for values in (labels.durations, labels.frame_rates, labels.covered)
@@ -43,24 +42,19 @@ def _tidy_videos(labels: Labels, known: Iterable[str]) -> None:
     labels.ids = {name: video_name(text) for text, name in renamed.items() if video_name(text) != name}
     labels.unlabelled = sorted({renamed[name] for name in labels.unlabelled} - set(table["video"]))
 
-# %% ../../../nbs/io/labels/validation.ipynb #11fc235f
+# %% ../../../nbs/io/labels/validation.ipynb #90e5f1bb
 def _tidy_classes(labels: Labels) -> None:
-    table, spellings = labels.table, defaultdict[str, Counter[str]](Counter)
-    table["label"] = as_marks(table["label"]).fillna(table["label"])
-    counts = table["label"].value_counts(sort=False)
-    for text, count in counts.items():
-        spellings[name_key(text)][tidy_name(text)] += count
-    check_limit(listing(table["where"][-1:]), "classes", len(spellings))
-    chosen = {key: found.most_common(1)[0][0] for key, found in spellings.items()}
-    table["label"] = table["label"].map({text: chosen[name_key(text)] for text in counts.index}).astype(str)
-    for key, found in spellings.items():
-        if len(found) > 1:
-            where = table["where"][table["label"] == chosen[key]].iloc[0]
-            labels.problems.append(
-                Problem(where, f"{listing(found)} differ only in case, and are one class: {chosen[key]}.")
-            )
+    table = labels.table
+    texts = as_marks(table["label"]).fillna(table["label"]).map(cache(tidy_name))
+    counts = texts.value_counts(sort=False)
+    spellings = counts.groupby(name_key)
+    check_limit(table["where"].iloc[-1], "classes", len(spellings))
+    table["label"] = texts.map(spellings.transform("idxmax"))
+    for _, found in counts[spellings.transform("size") > 1].groupby(name_key):
+        message = f"{listing(found.index)} differ only in case, and are one class: {found.idxmax()}."
+        labels.note(table["where"][texts == found.index[0]].iloc[0], message)
 
-# %% ../../../nbs/io/labels/validation.ipynb #80576ee1
+# %% ../../../nbs/io/labels/validation.ipynb #96ca825f
 def _note_odd_classes(labels: Labels) -> None:
     firsts = labels.segments.drop_duplicates("label")
     classes = set(firsts["label"])
@@ -74,133 +68,137 @@ def _note_odd_classes(labels: Labels) -> None:
             advice = "If it means several at once, give each a row."
         else:
             continue
-        labels.problems.append(Problem(row.where, f"{row.label} is learned as a class of its own. {advice}"))
+        labels.note(row.where, f"{row.label} is learned as a class of its own. {advice}")
 
-# %% ../../../nbs/io/labels/validation.ipynb #147f6ea4
+# %% ../../../nbs/io/labels/validation.ipynb #1ee8692d
 def _tidy_splits(labels: Labels) -> None:
     table = labels.table
     written = table["split"].str.strip().str.casefold()
-    if not (written != "").any():
+    if (written == "").all():
         return
-    split = written.map(SPLITS)
-    for name, where in zip(*(column[split.isna() & (written != "")] for column in (written, table["where"]))):
-        labels.problems.append(Problem(where, f"the split '{name}' is unknown. Use train, val or test.", True))
-    stated = table.assign(split=split).dropna(subset="split").drop_duplicates(["video", "split"])
-    twice, splits_of = stated[stated["video"].duplicated(keep=False)], defaultdict(list)
-    for video, name in zip(twice["video"], twice["split"]):
-        splits_of[video].append(name)
-    for video, where in zip(twice["video"], twice["where"]):
-        message = f"{video} is in two splits ({listing(splits_of[video])}). Keep each video in one."
-        labels.problems.append(Problem(where, message, True))
-    unstated = (written == "").groupby(table["video"]).transform("all")
-    cannot_say = table["observation"].str.contains(r"(?i)\.(?:eaf|boris)\b").groupby(table["video"]).transform("all")
-    first, split = ~table["video"].duplicated() & unstated, split.mask(unstated & cannot_say, "train")
-    labels.report(first & ~cannot_say, "this video has no split, though others have.", True)
-    labels.report(first & cannot_say, "this video is for training, since its file cannot give it a split.")
+    for name, places in table["where"][~written.isin(["", *SPLITS])].groupby(written):
+        labels.note(places, f"the split '{name}' is unknown. Use train, val or test.", fatal=True)
+    table["split"] = written.map(SPLITS)
+    stated = table.dropna(subset="split").drop_duplicates(["video", "split"])
+    for video, rows in stated[stated["video"].duplicated(keep=False)].groupby("video"):
+        message = f"{video} is in two splits ({listing(rows['split'])}). Keep each video in one."
+        labels.note(rows["where"], message, fatal=True)
+    unstated = ~labels.anywhere(written != "") & ~table["video"].duplicated()
+    could_say = labels.anywhere(~table["observation"].str.contains(r"(?i)\.(?:eaf|boris)\b"))
+    labels.report(unstated & could_say, "this video has no split, though others have.", fatal=True)
+    labels.report(unstated & ~could_say, "this video is for training, since its file cannot give it a split.")
+    split = table["split"].mask(unstated & ~could_say, "train")
     table["split"] = split.groupby(table["video"]).transform("first").fillna("").astype(str)
 
-# %% ../../../nbs/io/labels/validation.ipynb #47fe83ec
-def _tidy_segments(labels: Labels, options: LabelOptions) -> None:
+# %% ../../../nbs/io/labels/validation.ipynb #e7245344
+def _refuse_incomplete(labels: Labels) -> None:
+    label, start, end = (labels.table[column] for column in ("label", "start", "end"))
+    faults = {
+        "the label is a spreadsheet's error.": label.str.fullmatch(r"#(N/A|[A-Z/0]+[!?])"),
+        "there are times but no label.": (label == "") & (start.notna() | end.notna()),
+        "the start or the end is missing.": ~label.isin(["", *MARKS]) & ~np.isfinite(start + end),
+        "a mark must end after it starts.": label.isin(MARKS) & (end <= start),
+    }
+    for message, rows in faults.items():
+        labels.report(rows, message, fatal=True)
+
+
+def _widen_points(labels: Labels, length: float | None) -> None:
     table = labels.table
-    named, timed = table["label"] != "", table[["start", "end"]].notna()
-    labels.report(table["label"].str.fullmatch(r"#(N/A|[A-Z/0]+[!?])"), "the label is a spreadsheet's error.", True)
-    labels.report(~named & timed.any(axis=1), "there are times but no label.", True)
-    mark = table["label"].isin(MARKS)
-    labels.report(named & ~mark & ~np.isfinite(table["start"] + table["end"]), "the start or the end is missing.", True)
-    labels.report(mark & (table["end"] <= table["start"]), "a mark must end after it starts.", True)
-    if options.point_length is not None:  # also for those that had been given another length
-        table.loc[table["moment"].notna(), ["start", "end"]] = table[["moment", "moment"]].dropna().to_numpy()
-    instant = (table["start"] == table["end"]) & ~mark
-    by_class = instant.groupby(table["label"])
-    by_design = (by_class.transform("all") & (by_class.transform("size") > 1)) | (options.point_length is not None)
-    point, length = instant & (table["point"] | by_design), options.point_length or 1.0
+    if length:  # also for those that had been given another length
+        for column in ("start", "end"):
+            table[column] = table["moment"].fillna(table[column])
+    point = (table["start"] == table["end"]) & ~table["label"].isin(MARKS)
+    if not length:
+        by_class = point.groupby(table["label"])
+        point &= table["point"] | (by_class.transform("all") & (by_class.transform("size") > 1))
+        length = 1
     labels.report(point, f"a point event is given a length of {length:g} s (see --point-length).")
     table.loc[point, "moment"] = table["start"]
     table.loc[point, "start"] = (table["start"] - length / 2).clip(lower=0)
     table.loc[point, "end"] = table["start"] + length
-    faults = {
-        "the end is before the start": table["end"] < table["start"],
-        "the segment has no length": table["end"] == table["start"],
-        "it repeats an earlier row": (table["end"] > table["start"])
-        & table.duplicated([*COLUMNS[:4], "subject", "moment"]),
-    }
-    for reason, rows in faults.items():
-        labels.report(rows, f"dropped, because {reason}.")
+
+# %% ../../../nbs/io/labels/validation.ipynb #3427fa95
+def _drop_broken(labels: Labels) -> None:
+    table = labels.table
+    length = table["end"] - table["start"]
+    repeated = (length > 0) & table.duplicated([*COLUMNS[:4], "subject", "moment"])
+    labels.report(length < 0, "dropped, because the end is before the start.")
+    labels.report(length == 0, "dropped, because the segment has no length.")
+    labels.report(repeated, "dropped, because it repeats an earlier row.")
     labels.report(table["start"] < 0, "the segment starts before its video, and is clipped for training.")
-    broken = pd.concat(faults, axis=1).any(axis=1)
-    table.loc[broken, ["label", "start", "end"]] = ["", np.nan, np.nan]  # its video still counts as reviewed
+    table.loc[(length <= 0) | repeated, ["label", "start", "end"]] = ["", np.nan, np.nan]  # its video is still watched
     named = table["label"] != ""
-    labels.table = table[named | (~table["video"].isin(table["video"][named]) & ~table["video"].duplicated())]
+    labels.table = table[named | ~(labels.anywhere(named) | table["video"].duplicated())]
 
 
 def _join_tables(labels: Labels) -> None:
-    "A per-frame table that begins late says nothing against an earlier table of the same video."
+    "Where a per-frame table begins late, do not ignore what an earlier table of the same video labels."
     table = labels.table
-    late = table[(table["label"] == IGNORE) & (table["start"] == 0) & table["video"].isin(list(labels.covered))]
+    late = table[(table["label"] == IGNORE) & (table["start"] == 0) & table["video"].isin(labels.covered)]
     pairs = late.reset_index().merge(labels.segments, on="video", suffixes=("", "_other"))
     pairs = pairs[(pairs["observation"] != pairs["observation_other"]) & (pairs["start_other"] < pairs["end"])]
-    reached = pairs.groupby("index")["end_other"].max()
-    table.loc[reached.index, "start"] = reached
-    labels.table = table.drop(reached.index[reached >= table["end"][reached.index]])
+    table.update(pairs.groupby("index")["end_other"].max().rename("start"))
+    labels.table = table[~(table["start"] >= table["end"])]
 
 
 def _drop_unwatched(labels: Labels) -> None:
     if watched := marked_spans(labels.table):
-        outside = labels.segments.dropna(subset=["start", "end"]).index.difference(
-            cut_to(watched, labels.segments).index
-        )
-        message = "dropped, because it lies outside the [watched] rows, or inside an [ignore] row."
-        labels.problems += [Problem(where, message) for where in labels.table["where"][outside]]
-        labels.table = labels.table.drop(outside)
+        timed = labels.segments.dropna(subset=["start", "end"])
+        outside = timed["where"].drop(cut_to(watched, timed).index)
+        labels.note(outside, "dropped, because it lies outside the [watched] rows, or inside an [ignore] row.")
+        labels.table = labels.table.drop(outside.index)
 
-# %% ../../../nbs/io/labels/validation.ipynb #e55141a7
-def validate(
-    labels: Labels, options: LabelOptions | None = None, known: Iterable[str] = (), as_results: bool = False
-) -> Labels:
+# %% ../../../nbs/io/labels/validation.ipynb #200d125d
+def validate(labels: Labels, options: LabelOptions, known: Iterable[str] = (), as_results: bool = False) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
-    options = options or LabelOptions()
-    labels.table = labels.table.reset_index(drop=True)
     if not labels.table.empty:
         _tidy_videos(labels, known)
         _tidy_classes(labels)
         drop_untouched(labels, as_results)
-    if not labels.table.empty:
-        _tidy_splits(labels)
-        choose_rater(labels, options.rater)
-        drop_untouched(labels, as_results)  # again, since the copy that was chosen may be the untouched one
-        labels.records |= records_of(labels.table, labels)
-        labels.table["from_model"] = labels.table.groupby("video")["from_model"].transform("any")
-        _tidy_segments(labels, options)
-        _join_tables(labels)
-        _drop_unwatched(labels)
-        if (role := name_key(options.columns.get("group", ""))) in ("subject", "rater", "observation"):
-            labels.table["group"] = labels.table["group"].mask(
-                labels.table["group"] == "", labels.table[role]
-            )  # as in ELAN
-        _note_odd_classes(labels)
-        note_subjects(labels)
-        note_doubles(labels)
+    if labels.table.empty:
+        return labels
+    _tidy_splits(labels)
+    choose_rater(labels, options.rater)
+    drop_untouched(labels, as_results)  # again, since the copy that was chosen may be the untouched one
+    table = labels.table
+    labels.records |= records_of(table)
+    table["from_model"] = labels.anywhere(table["from_model"])
+    if (role := name_key(options.columns.get("group", ""))) in ("subject", "rater", "observation"):  # as in ELAN
+        table["group"] = table["group"].mask(table["group"] == "", table[role])
+    _refuse_incomplete(labels)
+    _widen_points(labels, options.point_length)
+    _drop_broken(labels)
+    _join_tables(labels)
+    _drop_unwatched(labels)
+    _note_odd_classes(labels)
+    note_subjects(labels)
+    note_doubles(labels)
     return labels
 
-# %% ../../../nbs/io/labels/validation.ipynb #eabf1aa9
-def _wrong_clock(videos: pd.DataFrame, n_segments: int, certain: bool, marked: set[str]) -> str | None:
-    overshoot = (videos["end"] > 1.1 * videos["duration"] + 1.5).mean() > 0.5
-    videos = videos if overshoot else videos.drop(list(marked), errors="ignore")
-    fraction = videos["end"] / videos["duration"]
-    minutes = (len(videos) > 2 or n_segments > 4) and 60 * fraction.max() < 1.1
-    undershoot = len(videos) > 2 and fraction.max() < min(0.1 if certain else 0.55, 1.25 * fraction.min())
-    if not (overshoot or minutes or undershoot):
-        return None
-    video = fraction.sort_values().index[len(videos) // 2]
-    return (
-        f"labels end at about {fraction.median():.2g} times their video's length: {video} lasts "
-        f"{videos['duration'][video]:.1f} s and its labels end at {videos['end'][video]:.1f} s. The rate or the "
-        f"unit of time is wrong. {'They may be minutes. ' * int(minutes)}See --unit and --rate. "
-        + "Or only the beginnings were labelled: then add a [watched] row for each video. " * (not overshoot)
-        + "If nothing is wrong, pass --trust-times."
-    )
+# %% ../../../nbs/io/labels/validation.ipynb #cbaf40bf
+def _check_clock(labels: Labels, durations: Mapping[str, float], certain: bool) -> None:
+    ends = labels.segments.groupby("video")["end"].max()
+    lengths = ends.index.to_series().map(durations).astype(float)
+    fraction = (ends / lengths).dropna()
+    overshoot = (ends > 1.1 * lengths + 1.5).sum() > len(fraction) / 2
+    if not overshoot:
+        fraction = fraction.drop(labels.marks["video"], errors="ignore")
+    several = len(fraction) > 2
+    minutes = (several or len(labels.segments) > 4) and 60 * fraction.max() < 1.1
+    undershoot = several and fraction.max() < min(0.1 if certain else 0.55, 1.25 * fraction.min())
+    if overshoot or minutes or undershoot:
+        video = fraction.sort_values().index[len(fraction) // 2]
+        hint = "They may be minutes. " if minutes else ""
+        partly = "" if overshoot else "Or only the beginnings were labelled: then add a [watched] row for each video. "
+        message = (
+            f"labels end at about {fraction.median():.2g} times their video's length: {video} lasts "
+            f"{lengths[video]:.1f} s and its labels end at {ends[video]:.1f} s. The rate or the unit of time is "
+            f"wrong. {hint}See --unit and --rate. {partly}If nothing is wrong, pass --trust-times."
+        )
+        labels.note(labels.table["where"].iloc[0], message, fatal=True)
 
-# %% ../../../nbs/io/labels/validation.ipynb #d80a088f
+# %% ../../../nbs/io/labels/validation.ipynb #f034555a
 def check_fit(labels: Labels, durations: Mapping[str, float], certain: bool = False, trust: bool = False) -> None:
     "Note the segments that overshoot `durations`, and whether the two clocks disagree."
     table = labels.table
@@ -210,13 +208,11 @@ def check_fit(labels: Labels, durations: Mapping[str, float], certain: bool = Fa
     labels.report(late, "the segment ends after its video, and is clipped for training.")
     if trust:
         return
-    videos = labels.segments.assign(duration=duration).groupby("video")[["end", "duration"]].max().dropna()
-    if len(videos) and (message := _wrong_clock(videos, len(labels.segments), certain, set(labels.marks["video"]))):
-        labels.problems.append(Problem(table["where"].iloc[0], message, True))
+    _check_clock(labels, durations, certain)
     for video, covered in labels.covered.items():
         if video in durations and abs(covered - durations[video]) > 0.1 * durations[video] + 1.5:
             message = (
                 f"its per-frame labels cover {covered:.1f} s, but it lasts {durations[video]:.1f} s. Check --fps and "
                 "--rate, or if only the beginning was labelled, pass --trust-times."
             )
-            labels.problems.append(Problem(video, message, True))
+            labels.note(video, message, fatal=True)

@@ -6,7 +6,7 @@
 __all__ = ['Spans', 'Watched', 'union', 'complement', 'intersection', 'seconds_in', 'contains', 'marked_spans', 'known_lengths',
            'within', 'cut_to']
 
-# %% ../../../nbs/io/labels/watched.ipynb #181ef0d4
+# %% ../../../nbs/io/labels/watched.ipynb #58847ce5
 from collections.abc import Mapping
 
 import numpy as np
@@ -44,13 +44,14 @@ def contains(spans: Spans, times: np.ndarray) -> np.ndarray:
     "Whether each of the `times` lies in a span."
     return np.searchsorted(spans.ravel(), times, side="right") % 2 == 1
 
-# %% ../../../nbs/io/labels/watched.ipynb #bf9b0224
+# %% ../../../nbs/io/labels/watched.ipynb #7426aa62
 Watched = Mapping[str, Spans]  # By video. One that is not in it was watched throughout
 
 
 def marked_spans(table: pd.DataFrame) -> dict[str, Spans]:
     "The watched time of each video that has marks."
-    marks, watched = table[table["label"].isin(MARKS)], {}
+    marks = table[table["label"].isin(MARKS)]
+    watched = {}
     for video, rows in marks.fillna({"start": 0, "end": np.inf}).groupby("video"):
         kept, ignored = (union(rows.loc[rows["label"] == mark, ["start", "end"]]) for mark in (WATCHED, IGNORE))
         watched[video] = intersection(kept if len(kept) else np.array([[0, np.inf]]), complement(ignored))
@@ -69,22 +70,21 @@ def within(watched: Watched, durations: Mapping[str, float]) -> dict[str, Spans]
     whole = {video: union(np.array([0, seconds])) for video, seconds in durations.items()}
     return {video: intersection(watched[video], own) if video in watched else own for video, own in whole.items()}
 
-# %% ../../../nbs/io/labels/watched.ipynb #dc1fd9e1
+# %% ../../../nbs/io/labels/watched.ipynb #fdd6dc54
 def cut_to(watched: Watched, rows: pd.DataFrame) -> pd.DataFrame:
     "The watched parts of `rows`. Each keeps its row's index, and gains the number of its `span`."
-    starts, ends = rows["start"].to_numpy(float), rows["end"].to_numpy(float)
-    first, counts = np.zeros(len(rows), int), np.ones(len(rows), int)
-    every, offsets = [np.array([[-np.inf, np.inf]])], np.zeros(len(rows), int)  # the one span of unmarked videos
-    total = 1
+    times = rows[["start", "end"]].to_numpy(float)
+    every = [[-np.inf, np.inf]]  # The spans of all the videos, after the one that unmarked videos have
+    # For each row: where its video's spans begin in that list, the first that it meets, and how many it meets.
+    offsets, first = np.zeros((2, len(rows)), int)
+    counts = np.ones(len(rows), int)
     for video, own in rows.groupby("video").indices.items():
         if (spans := watched.get(video)) is not None:
-            first[own] = np.searchsorted(spans[:, 1], starts[own], side="right")
-            counts[own] = (np.searchsorted(spans[:, 0], ends[own]) - first[own]).clip(min=0)
-            offsets[own] = total
-            every.append(spans)
-            total += len(spans)
+            offsets[own] = len(every)
+            first[own] = np.searchsorted(spans[:, 1], times[own, 0], side="right")
+            counts[own] = (np.searchsorted(spans[:, 0], times[own, 1]) - first[own]).clip(min=0)
+            every += spans.tolist()
     source = np.repeat(np.arange(len(rows)), counts)
-    span = np.arange(len(source)) + (first - (counts.cumsum() - counts))[source]
-    limits = np.concatenate(every)[offsets[source] + span]
-    start, end = np.maximum(starts[source], limits[:, 0]), np.minimum(ends[source], limits[:, 1])
+    span = np.arange(len(source)) + (first + counts - counts.cumsum())[source]
+    start, end = times[source].T.clip(*np.array(every)[offsets[source] + span].T)
     return rows.iloc[source].assign(start=start, end=end, span=span).sort_index(kind="stable")
