@@ -197,10 +197,11 @@ def test_a_batch_follows_from_its_seed_alone(generated):
 class Elsewhere(torch.Tensor):
     "Stands in for a tensor on another device, which NumPy cannot read until it has been moved."
 
-    def numpy(self, **options):
-        raise TypeError("Use Tensor.cpu() to copy the tensor to host memory first.")
+    def numpy(self, force=False):
+        return self.cpu().numpy() if force else self.__array__()
 
-    __array__ = numpy
+    def __array__(self, *arguments, **options):
+        raise TypeError("Use Tensor.cpu() to copy the tensor to host memory first.")
 
     def cpu(self):
         return self.as_subclass(torch.Tensor)

@@ -1,12 +1,13 @@
 "One contract for every kind of input: ours, and those that a user brings."
 
 import json
+import shutil
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import SMALL_DETECTOR
+from helpers import FIXTURES, SMALL_DETECTOR
 from torch import nn
 
 import tcm
@@ -109,8 +110,7 @@ def test_the_command_s_way_gives_the_same_weights_and_resumes(trained, tmp_path)
 @pytest.mark.slow
 def test_a_later_run_keeps_the_front_end_and_cross_validates(trained, tmp_path):
     case, inputs, labels, _, run = trained
-    own = {name.replace("extractor", "backbone"): value for name, value in case.training.items() if case.own}
-    own.pop("crop", None)
+    own = {name.replace("extractor", "backbone"): value for name, value in case.own.items()}
     later = tcm.train_detector(inputs, labels, tmp_path, from_run=run, folds=2, **own, **BRIEF)
     assert later.frontend.model_dump() == tcm.Detector.load(run, **case.own).frontend.model_dump()
     assert tcm.evaluate(tmp_path, inputs, **case.own)["out_of_fold"]["videos"] == 3
@@ -130,3 +130,21 @@ def test_a_run_names_the_code_that_it_needs(trained):
     if case.own:
         with pytest.raises(tcm.InputError, match=f"{next(iter(case.own))}="):
             tcm.Detector.load(run).detect(inputs)
+
+
+def test_a_file_that_a_front_end_cannot_open_is_named(data, tmp_path):
+    inputs, labels = shutil.copytree(data / "arrays/texts", tmp_path / "texts"), data / "arrays/labels.csv"
+    tcm.train_detector(inputs, labels, tmp_path / "run", frontend=Text(rate=5), **BRIEF)
+    assert tcm.evaluate(tmp_path / "run", inputs / "test00.values", frontend=Text)["videos"] == 1
+    (inputs / "train01.values").write_text("not numbers")
+    (failure,) = tcm.detect_files(tmp_path / "run", inputs, tmp_path / "found.csv", frontend=Text)
+    assert "train01.values cannot be read" in failure
+    with pytest.raises(tcm.InputError, match="train01.values cannot be read"):
+        tcm.detector_learner(inputs, labels, frontend=Text(rate=5))
+
+
+@pytest.mark.parametrize("changed", [{"encoder": "frozen"}, {"encoder": Means}, {"backbone": GRID}, {"rate": 1}])
+def test_a_later_run_cannot_change_how_videos_are_read(data, changed):
+    inputs, labels = data / "filmed/videos", data / "filmed/labels.csv"
+    with pytest.raises(tcm.InputError, match="cannot change|has our own encoder"):
+        tcm.detector_learner(inputs, labels, from_run=FIXTURES / "learned-v2", **changed)

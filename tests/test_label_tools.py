@@ -147,6 +147,12 @@ def test_elan(read, tmp_path):
     assert labels.unlabelled == ["b"] and rows(labels) == [["a", "dig", 1, 2, ""], ["a", "run", 3, 4, ""], *DIG]
 
 
+def test_a_tier_of_marks_holds_whichever_tiers_are_read(read):
+    tiers = {"dig": [(2, 6, "")], "notes": [(1, 2, "dark")], "[watched]": [(0, 8, "")]}
+    labels = read(eaf("pen", **tiers), "pen.eaf", tiers=("dig",))
+    assert rows(labels) == DIG and labels.marks[["label", "start", "end"]].to_numpy().tolist() == [["[watched]", 0, 8]]
+
+
 def test_via_csv_as_a_spreadsheet_saves_it(read):
     header = ["# CSV_HEADER = metadata_id", "file_list", "temporal_segment_start", "temporal_segment_end", "metadata"]
     table = pd.DataFrame([["1_a", '["pen.mp4"]', 2.0, 6.0, '{"act":"dig"}']], columns=header)

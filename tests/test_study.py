@@ -10,6 +10,7 @@ import torch
 from helpers import FIXTURES, KILL, QUICK, sets, stop
 
 from tcm.core.errors import InputError
+from tcm.core.files import read_config
 from tcm.core.run import Run
 from tcm.generated import generate_features, render_videos
 from tcm.inference.detector import Detector
@@ -172,7 +173,7 @@ def fold_configs(monkeypatch):
 
     def spy(learn, run):
         real(learn, run)
-        configs.append(learn.config.model_dump() | {"videos": set(run.seen())})
+        configs.append(read_config(run.folder, "detector") | {"videos": set(run.seen())})
 
     monkeypatch.setattr(folds, "fit", spy)
     return configs

@@ -109,8 +109,8 @@ def test_other_labels_and_older_runs_ask_when_they_are_scored(tcm, run, study, t
     assert asks(tcm("report", run, tmp_path / "features", sheet, "--out", tmp_path / "a.html", fails=True).err)
     older = shutil.copytree(run, tmp_path / "older")
     config = json.loads((older / "config.json").read_text())
-    del config["doubts"]
-    (older / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    del config["doubts"]  # as before format version 3
+    (older / "config.json").write_text(json.dumps(config))
     shutil.copy(sheet, older / "labels.csv")
     assert asks(tcm("evaluate", older, tmp_path / "features", fails=True).err)
     assert evaluate(older, tmp_path / "features", options=LabelOptions(watched="all"))["agreement"]["seconds"] == 200

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from .errors import reading
 from .files import read_config
 
-# %% ../../nbs/core/config.ipynb #0cd8967d
+# %% ../../nbs/core/config.ipynb #1e06335d
 class Groups(BaseModel):
     "The groups, such as animals, that earlier runs learned from and were tested on."
 
@@ -34,7 +34,7 @@ class Provenance(BaseModel):
     durations: dict[str, float] = {}  # As a benchmark's labels state them
     ids: dict[str, str] = {}  # The labels' own name for a video whose file has another
     ambiguous: list[tuple[str, float, float]] = []
-    doubts: list[tuple[str, float, float]] | None = None  # Unanswered; None if the test labels were never judged
+    doubts: list[tuple[str, float, float]] | None = None  # Stretches that may be unlabelled; None if not checked
 
 # %% ../../nbs/core/config.ipynb #83710378
 class Folds(BaseModel):

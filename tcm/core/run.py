@@ -51,7 +51,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #bf1e5eaa
+# %% ../../nbs/core/run.ipynb #a230d18a
 def _with_earlier(own: dict[str, str], earlier: dict[str, str]) -> dict[str, str]:
     "Fingerprints by name. Two runs may have had different files of one name, and neither is forgotten."
     displaced = {
@@ -77,6 +77,10 @@ class StoredRun:
 
     def is_finished(self) -> bool:
         return is_stored(self.folder) and read_config(self.folder, "detector", "recognizer")["finished"]
+
+    def has_progress(self) -> bool:
+        "Whether a resumed training has anything to keep to."
+        return self.is_finished() or (self.folder / "resume.safetensors").exists()
 
     def identity(self) -> str:
         "A short checksum of the run's settings and weights."
@@ -186,7 +190,7 @@ def _check_same(folder: Path, saved: dict[str, Any], checksum: str, given: dict[
         changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
         raise InputError(f"{folder} cannot be resumed with other settings: {changes}.")
 
-# %% ../../nbs/core/run.ipynb #40719350
+# %% ../../nbs/core/run.ipynb #60fefb17
 class Run(StoredRun):
     "A run's folder, to be written."
 
@@ -201,9 +205,9 @@ class Run(StoredRun):
 
     def saved(self, kind: str, checksum: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "The config that a resumed training must keep to. Empty if nothing was saved, so that nothing can be lost."
-        config = read_config(self.folder, kind) if (self.folder / "config.json").exists() else {}
-        if not config.get("finished") and not (self.folder / "resume.safetensors").exists():
+        if not self.has_progress():
             return {}
+        config = read_config(self.folder, kind)
         _check_same(self.folder, config, checksum, {**overrides, "processes": process()[1]})
         return config
 

@@ -33,14 +33,14 @@ if TYPE_CHECKING:  # detecting has no need of labels
     from tcm.io.dataset import Dataset
     from tcm.io.study import Study, Workspace
 
-# %% ../../nbs/frontends/base.ipynb #5fc75205
+# %% ../../nbs/frontends/base.ipynb #e22627e1
 class OwnCode(NamedTuple):
     "The parts of a run that only the user can supply."
 
     model: type[MCMNet] | None = None  # A subclass
     extractor: Any = None  # The module that was the `backbone`
     encoder: type[nn.Module] | None = None  # The class of a learned encoder
-    frontend: Any = None  # A subclass of `Frontend`, or an instance of one
+    frontend: Any = None  # An instance of a subclass of `Frontend`
 
 
 def for_encoder(overrides: Overrides) -> list[str]:
@@ -132,7 +132,7 @@ class Frontend(BaseModel):
         "One window for the network, by the name of its argument."
         return {"features": torch.zeros(1, channels, window)}
 
-# %% ../../nbs/frontends/base.ipynb #b5917b99
+# %% ../../nbs/frontends/base.ipynb #fd43810d
 class VideoFrontend(Frontend):
     "One that has pictures."
 
@@ -144,5 +144,5 @@ class VideoFrontend(Frontend):
         raise NotImplementedError
 
     def heat(self, video: Path, times: np.ndarray, direction: Tensor, usual: Tensor) -> Tensor | None:
-        "A map, if it has any, at each of the `times`, for a score that grows along `direction` from `usual`."
+        "A heat map for each time, or None. `direction` is a score's gradient at the `usual` features."
         raise NotImplementedError

@@ -41,7 +41,7 @@ from ..io.video import EXTRACTION_RATE, choose_tones
 from ..metrics.frames import paint
 from ..recipe.probe import sample_stretches
 
-# %% ../../nbs/frontends/choice.ipynb #8230d1c4
+# %% ../../nbs/frontends/choice.ipynb #8e7cd78e
 def _extracted(study: Study, features: Any) -> Frozen | None:
     "The front end of features that carry their extractor's identity."
     examples = {features.sidecars[name].get("extractor"): name for name in features}
@@ -59,17 +59,17 @@ def _extracted(study: Study, features: Any) -> Frozen | None:
     return Frozen(identity=identity, layout=study.layout, folder=folder if is_there else None)
 
 
-def _for_arrays(study: Study, overrides: Overrides, like: Frontend | None) -> Frontend:
-    if isinstance(like, Learned):
-        raise InputError(f"{like.folder} learned from pixels, so it needs videos.")
+def _for_arrays(study: Study, overrides: Overrides, previous: Frontend | None) -> Frontend:
+    if isinstance(previous, Learned):
+        raise InputError(f"{previous.folder} learned from pixels, so it needs videos.")
     if frozen := _extracted(study, study.features):
-        if isinstance(like, Frozen) and like.identity != frozen.identity:
+        if isinstance(previous, Frozen) and previous.identity != frozen.identity:
             raise InputError(
-                f"These features come from another extractor than those of {like.folder}. Give the videos."
+                f"These features come from another extractor than those of {previous.folder}. Give the videos."
             )
         return frozen
-    skeleton = like.skeleton if isinstance(like, Poses) else None
-    if not like and overrides.get("motion", True):
+    skeleton = previous.skeleton if isinstance(previous, Poses) else None
+    if not previous and overrides.get("motion", True):
         watched = watched_part(Dataset(study.labels.table, study.features, ""))
         samples = [stretch.values for _, stretch in sample_stretches(watched.inputs.subset(watched.videos("train")))]
         columns = study.layout.columns
@@ -210,21 +210,25 @@ def _for_videos(footage: Footage, overrides: Overrides, own: OwnCode) -> list[Fr
         possible = [] if encoder == "learn" else [frozen]
     return possible if encoder == "frozen" else [*possible, _learned(footage, region, overrides, own.encoder)]
 
-# %% ../../nbs/frontends/choice.ipynb #fe1fff9c
-def candidates(study: Study, overrides: Overrides, own: OwnCode, like: Frontend | None = None) -> list[Frontend]:
+# %% ../../nbs/frontends/choice.ipynb #73b9acaf
+def candidates(study: Study, overrides: Overrides, own: OwnCode, previous: Frontend | None = None) -> list[Frontend]:
     "The front ends that are worth trying, with the one that wins a tie first."
     if study.features is not None:
         if own.extractor is not None or overrides.get("crop") or overrides.get("encoder") == "learn":
             raise InputError("--backbone, --crop and --encoder are for videos, and these inputs are features already.")
-        return [own.frontend or _for_arrays(study, overrides, like)]
-    if like is None or isinstance(own.extractor, str | Path):
+        return [own.frontend or _for_arrays(study, overrides, previous)]
+    if previous is None or isinstance(own.extractor, str | Path):
         return _for_videos(Footage(study), overrides, own)
-    if not isinstance(like, VideoFrontend) or (isinstance(like, Frozen) and not like.extractor):
-        raise InputError(f"The inputs are videos, but {like.folder} has no extractor. Give features like its own.")
-    rate = 1 / overrides["step"] if isinstance(like, Learned) and "step" in overrides else study.reading.rate
-    if rate and not math.isclose(rate, like.view.rate):
-        raise InputError(f"{like.folder} reads videos at {like.view.rate:.4g} steps a second, and that cannot change.")
-    return [like]
+    if not isinstance(previous, VideoFrontend) or (isinstance(previous, Frozen) and not previous.extractor):
+        raise InputError(f"The inputs are videos, but {previous.folder} has no extractor. Give features like its own.")
+    if _requested(overrides, own.extractor, None) not in (None, "learn" if isinstance(previous, Learned) else "frozen"):
+        raise InputError(f"{previous.folder} has a {previous.kind} encoder, and that cannot change.")
+    rate = 1 / overrides["step"] if isinstance(previous, Learned) and "step" in overrides else study.reading.rate
+    if rate and not math.isclose(rate, previous.view.rate):
+        raise InputError(
+            f"{previous.folder} reads videos at {previous.view.rate:.4g} steps a second, and that cannot change."
+        )
+    return [previous]
 
 
 def describe_frontend(frontend: Frontend) -> None:

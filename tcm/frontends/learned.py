@@ -88,7 +88,7 @@ class FramesAhead(FrameBatches):
             self.coming = (self.seed, self.epoch, index + 1), ThreadPoolExecutor(1).submit(make, index + 1)
         return batch
 
-# %% ../../nbs/frontends/learned.ipynb #ca7a1d04
+# %% ../../nbs/frontends/learned.ipynb #f0453e82
 FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing", "offset", "bias")  # Settings that pictures lack
 
 
@@ -127,7 +127,7 @@ class Learned(VideoFrontend):
     def _new_encoder(self, arguments: dict[str, Any]) -> nn.Module:
         if self.own_name is None:
             return Encoder(**arguments)
-        if self.own is None:
+        if getattr(self.own, "__name__", None) != self.own_name:
             raise InputError(
                 f"{self.folder} has an encoder that only your code can build. Pass encoder={self.own_name}."
             )
@@ -172,6 +172,8 @@ class Learned(VideoFrontend):
             return replace(training_input, values=np.memmap(file, np.float32, "r").reshape(len(pictures), -1))
 
     def restored(self, run: Path, own: OwnCode) -> Self:
+        if own.encoder and not self.own_name:
+            raise InputError(f"{run} has our own encoder, and not a {own.encoder.__name__}.")
         placed = self.model_copy(update={"folder": run, "own": own.encoder})
         return placed.model_copy(update={"encoder": placed._new_encoder(self.arguments)})
 

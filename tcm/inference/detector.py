@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Finding', 'check_length', 'join', 'Detector']
 
-# %% ../../nbs/inference/detector.ipynb #bf0d33b5
+# %% ../../nbs/inference/detector.ipynb #d772f237
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from ..core.run import Run
 from ..features import Features, Framing
 from ..frontends.arrays import Arrays
 from ..frontends.base import Frontend, OwnCode
-from ..frontends.kinds import open_frontend
+from ..frontends.kinds import open_frontend, own_frontend
 from ..frontends.scalers import scaler_from_config
 from .decode import FLOOR, Decoding
 from .frame_scores import paint_scores
@@ -105,7 +105,7 @@ def join(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     "Each video's detections as one table."
     return pd.concat(tables, names=["video"]).reset_index(level=0).reset_index(drop=True)
 
-# %% ../../nbs/inference/detector.ipynb #9b1211cd
+# %% ../../nbs/inference/detector.ipynb #5979cf5c
 @dataclass(frozen=True)
 class Detector:
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
@@ -127,8 +127,9 @@ class Detector:
         extractor: Any = None,
         model: type[MCMNet] | None = None,
         *,
+        encoder: type[nn.Module] | None = None,
+        frontend: Any = None,
         device: Device = None,
-        **own: Any,  # `encoder` or `frontend`
     ) -> "Detector":
         "Open a run, with any code of your own that it needs. `extractor` is a module that was the `backbone`."
         with reading(run, "a run (its config.json is damaged)"):
@@ -145,7 +146,7 @@ class Detector:
                 config.threshold,
                 Ethogram(**config.ethogram),
                 Familiarity.load(path) if (path := Path(run, Run.FAMILIARITY)).exists() else None,
-                open_frontend(config.frontend, Path(run), OwnCode(model, extractor, **own)),
+                open_frontend(config.frontend, Path(run), OwnCode(model, extractor, encoder, own_frontend(frontend))),
             )
         Run(run).load_weights(detector.trained)
         detector.trained.to(best_device())
@@ -158,7 +159,8 @@ class Detector:
 
     def features(self, source: Source, rate: float | None = None, time_axis: int | None = None) -> Features:
         "One recording, as the model reads it."
-        features = self.frontend.open(source, Reading(rate, time_axis, self.framing.scaler.channels))
+        with reading(str(source), f"an input ({self.frontend.kind})"):
+            features = self.frontend.open(source, Reading(rate, time_axis, self.framing.scaler.channels))
         check_length(source, features.duration, self.framing)
         return self.frontend.find_missing(features)
 

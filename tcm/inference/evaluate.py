@@ -229,7 +229,7 @@ def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
     return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched) | caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #22b8239e
+# %% ../../nbs/inference/evaluate.ipynb #97aed880
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -255,9 +255,10 @@ def evaluate(
     "What `tcm evaluate` prints."
     options = options or LabelOptions()
     labels, preset = read_truth(truth, options, preset)
-    kind = "labels" if against else _kind(truth, results)
-    made = None if against else _results(results, kind, options)
-    kind = "detections" if made else kind
+    kind, made = "labels" if against else "inputs", None
+    if not against and not reading.get("frontend"):  # only that could tell its own files
+        made = _results(results, kind := _kind(truth, results), options)
+        kind = "detections" if made else kind
     suitable = _PROTOCOLS[kind]
     if made and made.found["score"].isna().all() and len(made.found):  # a labelling tool's file keeps no scores
         suitable = _PROTOCOLS["labels"]

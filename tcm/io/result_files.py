@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_detections', 'score_columns', 'FrameScores', 'read_records', 'read_results']
 
-# %% ../../nbs/io/result_files.ipynb #5d31b82a
+# %% ../../nbs/io/result_files.ipynb #c5e6c812
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,9 +25,8 @@ from .labels.table import Context, LabelOptions, as_marks
 from .names import match_names, spelled_as
 from .results import JSON_FIELDS, RECORD_SUFFIX, RECORDS, Record, Records, Results, record_path
 from .sheets import names, read_sheets, read_text
-from .times import parse_times
 
-# %% ../../nbs/io/result_files.ipynb #cbb1ec2d
+# %% ../../nbs/io/result_files.ipynb #fccac4ff
 def _json_rows(path: Path, encoding: str | None) -> pd.DataFrame:
     with reading(path, "detections"):
         results = json.loads(read_text(path, encoding))["results"]
@@ -50,11 +49,9 @@ def _sheet_rows(path: Path, encoding: str | None, needed: Sequence[str]) -> pd.D
         raise InputError(f"{path} has several raters, so it is not one model's detections.")
     found = read_seconds(sheet, roles, ["start", "end"], Context())
     settle(sheet.problems)
-    found["score"] = np.nan
-    if "score" in roles:
-        found["score"] = parse_times(sheet.cells.iloc[:, [roles["score"]]], sheet.delimiter).iloc[:, 0]
-    texts = [role for role in ("video", "label", "subject") if role in roles]
-    return found.assign(**{role: names(sheet.column(roles[role])) for role in texts})
+    sheet.roles = roles
+    texts = {role: names(sheet.column(role)) for role in ("video", "label", "subject") if role in roles}
+    return found.assign(score=sheet.numbers("score"), **texts)
 
 # %% ../../nbs/io/result_files.ipynb #0d04d90e
 def read_detections(
@@ -159,7 +156,7 @@ def _reconciled(found: pd.DataFrame, records: Records) -> Results:
     note = "its rows were taken out of the list; if nothing happened, leave a row with only its name"
     return Results(found, kept | dict.fromkeys(sorted(emptied), Record(status="failed", note=note)))
 
-# %% ../../nbs/io/result_files.ipynb #befca947
+# %% ../../nbs/io/result_files.ipynb #732f6bda
 def _read_file(path: Path, options: LabelOptions) -> Results | None:
     "The results in a file, or None if it holds something else."
     if path.suffix.lower() in (".eaf", ".boris"):
@@ -173,7 +170,9 @@ def _read_file(path: Path, options: LabelOptions) -> Results | None:
         return _reconciled(found, read_records(record_path(path), options.encoding))
     with suppress(InputError):
         found = read_detections(path, options.encoding, corrected=True)
-        is_sheet = options.columns or options.rater or options.unit or options.frames  # these are for labels
+        is_sheet = (
+            options.format or options.columns or options.rater or options.unit or options.frames
+        )  # these are for labels
         if not is_sheet and (found.empty or found["score"].between(0, 1).mean() >= 0.5):
             return _reconciled(found, {})
     return None

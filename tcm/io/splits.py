@@ -150,7 +150,7 @@ class Lineage(Provenance):
             for name, own in fingerprints.items()
         }
 
-# %% ../../nbs/io/splits.ipynb #ae46190f
+# %% ../../nbs/io/splits.ipynb #1ade7239
 @dataclass(frozen=True)
 class Splitting:
     "What a split must allow for."
@@ -162,6 +162,12 @@ class Splitting:
     extractor_saw: Mapping[str, str] = field(default_factory=dict)  # The fingerprints of its training clips, by name
     validation_is: str = "val"  # What a benchmark's validation split becomes, if there is no split of that name
     by_class: bool = False  # Each video has one class, and each class is drawn apart
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.validation, int | float) and 0 <= self.validation < 1):
+            raise InputError(
+                f"validation is a fraction of the training videos, such as 0.2, and not {self.validation}."
+            )
 
 
 def _named_in(clips: Iterable[str], videos: Iterable[str]) -> set[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workspace', 'Study', 'read_study']
 
-# %% ../../nbs/io/study.ipynb #9508505f
+# %% ../../nbs/io/study.ipynb #28d5dca8
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..core import errors
 from ..core.config import Provenance
 from ..core.devices import shared_attempts
 from ..core.errors import InputError, Problem, listing, log, settle
@@ -115,7 +116,7 @@ def _measure_arrays(
     tests = layout.open(tested, reading._replace(channels=features.channels), memory=0, problems=[])
     return features.durations() | tests.durations()
 
-# %% ../../nbs/io/study.ipynb #af58543a
+# %% ../../nbs/io/study.ipynb #3c898d21
 def _matched(
     inputs: Inputs, path: Any, options: LabelOptions, group: str | None, **reading: Any
 ) -> tuple[Labels, dict[str, Source]]:
@@ -126,7 +127,13 @@ def _matched(
     labels, sources = match_inputs(inputs, path, options, **reading)
     return labels.settle(), sources
 
-# %% ../../nbs/io/study.ipynb #81141432
+
+def _opened(name: str, source: Source, frontend: Any, how: Reading) -> InMemory:
+    "A file of a kind that only the user's own `frontend` can open."
+    with errors.reading(str(source), f"an input ({frontend.kind})"):
+        return InMemory(Path(), name, frontend.open(source, how))
+
+# %% ../../nbs/io/study.ipynb #01091279
 def read_study(
     inputs: Inputs,
     labels: str | Path | pd.DataFrame,
@@ -151,7 +158,7 @@ def read_study(
     assign_splits(read, identities, replace(splitting, extractor_saw=saw, validation_is=preset.validation_is))
 
     if frontend:
-        sources = {name: InMemory(Path(), name, frontend.open(source, reading)) for name, source in sources.items()}
+        sources = {name: _opened(name, source, frontend, reading) for name, source in sources.items()}
     used = {name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))}
     tested = {} if preset.protocol else {name: sources[name] for name in read.videos("test")}
     headers, features = dict[str, Header](), None
@@ -168,8 +175,10 @@ def read_study(
         durations = _measure_arrays(read, features, tested, layout, reading, options.trust_times)
 
     if not preset.protocol:  # a benchmark's labels are taken as they are
-        scored = {"val": True, "train": splitting.folds, "test": options.score_at_once}
-        mark_unlabelled(read, durations, options.watched, set(read.table["video"][read.table["split"].map(scored)]))
+        # We stop to ask about unlabelled time only where this command will score it.
+        will_be_scored = {"val": True, "train": splitting.folds, "test": options.score_at_once}
+        scored = set(read.table["video"][read.table["split"].map(will_be_scored)])
+        mark_unlabelled(read, durations, options.watched, scored)
     facts = {"preset": layout.preset, "durations": read.durations, "ids": read.ids, "ambiguous": read.ambiguous}
     facts |= {"doubts": read.doubts or [], "signatures": lineage.signatures | signatures}
     provenance, trust = lineage.model_copy(update=facts), options.trust_times or not videos

@@ -43,7 +43,7 @@ def val_map(detector: Detector, dataset: Dataset) -> float:
     "Segment mAP on the `val` videos."
     return float(segment_ap(dataset.labelled("val"), _detect(detector, dataset, dataset.videos("val"))).mean(axis=None))
 
-# %% ../../nbs/train/calibration.ipynb #8610947a
+# %% ../../nbs/train/calibration.ipynb #73a72a2d
 def calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     "The `threshold` and the `decoding` for the run's config."
     split = "val" if len(dataset.labelled("val")) else "train"
@@ -53,6 +53,8 @@ def calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     videos, truth = dataset.videos(split), dataset.labelled(split)
     n_steps = sum(map(dataset.inputs.durations().get, videos)) / (detector.framing.step or math.inf)
     videos = videos[:: 1 + max(len(videos) // 100, int(n_steps / 20_000))]  # a sample is enough
+    if not truth["video"].isin(videos).any():
+        videos.append(truth["video"].iloc[0])
     threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos, floor=0.02))
     log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
     return {"threshold": threshold, "decoding": detector.decoding.model_dump()}

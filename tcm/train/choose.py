@@ -12,7 +12,7 @@ from ..frontends.choice import Footage, candidates, describe_frontend
 from ..io.study import Study, Workspace
 from .learner import Plan, build_learner
 
-# %% ../../nbs/train/choose.ipynb #4faee58d
+# %% ../../nbs/train/choose.ipynb #7a96c616
 def _trial(study: Study, frontend: Frontend, plan: Plan, workspace: Workspace) -> float:
     "The mAP on the `val` videos after a brief training."
     most = {"epochs": 6, "updates_per_epoch": 50}
@@ -23,11 +23,13 @@ def _trial(study: Study, frontend: Frontend, plan: Plan, workspace: Workspace) -
     return build_learner(dataset, Plan(plan.model, overrides), saved={}).trial()
 
 
-def choose_frontend(study: Study, plan: Plan, own: OwnCode, like: Frontend | None, workspace: Workspace) -> Frontend:
-    "How to read the study. A resumed or an earlier run's front end is what it must be `like`."
-    chosen, *others = possible = candidates(study, plan.overrides, own, like)
+def choose_frontend(
+    study: Study, plan: Plan, own: OwnCode, previous: Frontend | None, workspace: Workspace
+) -> Frontend:
+    "How to read the study. The `previous` front end, of a resumed or an earlier run, is reused."
+    chosen, *others = possible = candidates(study, plan.overrides, own, previous)
     if others:
-        log.info("That leaves it open, so both kinds of encoder get a short trial.")
+        log.info("Neither kind of encoder is clearly better, so each gets a short trial.")
         part = study.part(Footage(study).trial_splits())
         scores = [_trial(part, frontend, plan, workspace) for frontend in possible]
         told = ", and ".join(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['detector_learner', 'train_detector']
 
-# %% ../../nbs/train/detector.ipynb #df33fab9
+# %% ../../nbs/train/detector.ipynb #3cd4ee83
 import shutil
 import tempfile
 import weakref
@@ -21,7 +21,7 @@ from ..core.files import read_config
 from ..core.run import Run
 from ..core.settings import Overrides
 from ..frontends.base import Frontend, OwnCode
-from ..frontends.kinds import open_frontend
+from ..frontends.kinds import open_frontend, own_frontend
 from ..inference.detector import Detector
 from ..io.dataset import Dataset
 from ..io.inputs import Inputs, Layout, Reading
@@ -38,7 +38,7 @@ from .fit import fit
 from .folds import can_start_folds, cross_validate, divide
 from .learner import DetectorLearner, Plan, build_learner
 
-# %% ../../nbs/train/detector.ipynb #c856ff18
+# %% ../../nbs/train/detector.ipynb #fe906ea7
 def _plan(own: OwnCode, preset: str | None, settings: dict[str, Any], from_run: str | Path | None) -> Plan:
     values = (choose("preset", preset, DETECTION_SETTINGS) if preset else {}) | {"seed": 0} | settings
     if own.encoder:
@@ -54,14 +54,15 @@ def _plan(own: OwnCode, preset: str | None, settings: dict[str, Any], from_run: 
 def _own_code(model: type[MCMNet], backbone: Any, settings: dict[str, Any]) -> OwnCode:
     "The user's own parts. Those that are among the `settings` are taken out."
     encoder = settings.pop("encoder") if isinstance(settings.get("encoder"), type) else None
-    frontend = settings.pop("frontend", None)
-    return OwnCode(model, backbone, encoder, frontend() if isinstance(frontend, type) else frontend)
+    return OwnCode(model, backbone, encoder, own_frontend(settings.pop("frontend", None)))
 
-# %% ../../nbs/train/detector.ipynb #b1ca63ce
+# %% ../../nbs/train/detector.ipynb #ffa14c11
 def _splitting(plan: Plan, backbone: Any, run: Run | None, validation: float, folds: bool) -> Splitting:
+    if plan.overrides.get("search_exponent") and not validation:
+        validation = 0.1  # the search needs `val` videos
     extractor = plan.earlier.folder / "extractor" if plan.earlier else backbone
     return Splitting(
-        validation or 0.1 * plan.overrides.get("search_exponent", False),
+        validation,
         folds,
         lineage=plan.earlier.lineage if plan.earlier else Lineage(),
         recorded=once(lambda: run.videos()["split"].to_dict()) if run else {},
@@ -72,16 +73,16 @@ def _splitting(plan: Plan, backbone: Any, run: Run | None, validation: float, fo
 def _kept_frontend(plan: Plan, run: Run | None, own: OwnCode) -> Frontend | None:
     if plan.earlier:
         return open_frontend(plan.earlier.config["frontend"], plan.earlier.folder, own)
-    if run and (run.folder / "history.csv").exists():
+    if run and once(run.has_progress):
         return open_frontend(read_config(run.folder, "detector")["frontend"], run.folder, own)
     return None
 
-# %% ../../nbs/train/detector.ipynb #dc8bd91e
-def _open(study: Study, plan: Plan, own: OwnCode, like: Frontend | None, run: Run | None) -> Dataset:
+# %% ../../nbs/train/detector.ipynb #9dce8c03
+def _open(study: Study, plan: Plan, own: OwnCode, previous: Frontend | None, run: Run | None) -> Dataset:
     folder = run.folder if run else Path(once(lambda: tempfile.mkdtemp(prefix="tcm-")))
     workspace = Workspace(folder, folder / Run.CACHE)
     try:
-        dataset = study.open(choose_frontend(study, plan, own, like, workspace), workspace)
+        dataset = study.open(choose_frontend(study, plan, own, previous, workspace), workspace)
     except BaseException:
         if not run:
             shutil.rmtree(folder, ignore_errors=True)
@@ -105,7 +106,7 @@ def _describe(dataset: Dataset, settings: Any) -> str:
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/train/detector.ipynb #55793609
+# %% ../../nbs/train/detector.ipynb #9569a788
 @on_device
 def detector_learner(
     inputs: Inputs,  # A folder of videos or features, or arrays by name
@@ -133,17 +134,21 @@ def detector_learner(
         )
     own = _own_code(model, backbone, settings)
     plan = _plan(own, preset, settings, from_run)
-    like = _kept_frontend(plan, run, own)
+    previous = _kept_frontend(plan, run, own)
+    if own.frontend and previous:  # with the fields that its run stored
+        own = own._replace(frontend=previous)
 
     layout = (
-        Layout(like.layout.clock, like.layout.columns, preset=preset) if like and from_run else Layout(preset=preset)
+        Layout(previous.layout.clock, previous.layout.columns, preset=preset)
+        if previous and from_run
+        else Layout(preset=preset)
     )
     options, splitting = (
         (options or LabelOptions()).grouped_by(group),
         _splitting(plan, backbone, run, validation, bool(folds)),
     )
     study = read_study(inputs, labels, options, Reading(rate, time_axis), layout, splitting, own.frontend)
-    dataset = _open(study, plan, own, like, run)
+    dataset = _open(study, plan, own, previous, run)
 
     if plan.earlier and folds and not can_start_folds(plan.earlier, dataset):
         plan = replace(plan, earlier=None)

@@ -154,7 +154,7 @@ def _read_draft(source: Source, root: Any, table: pd.DataFrame, stamp: Stamp) ->
         draft.note(source.name, message)
     return draft
 
-# %% ../../../nbs/io/labels/elan.ipynb #e19b7d42
+# %% ../../../nbs/io/labels/elan.ipynb #5bbb8c6a
 def _stamp(root: Any) -> Stamp | None:
     stamp = read_stamp(root.findtext("HEADER/PROPERTY[@NAME='tcm']", ""))
     if stamp or root.get("AUTHOR") != "tcm":
@@ -181,7 +181,8 @@ def read_elan(source: Source) -> Labels:
         problem = Problem(source.name, "it has no annotation, so its video is unlabelled.")
         return Labels.of(problems=[problem], unlabelled=list(table["video"]))
     labels = _read_draft(source, root, table, stamp) if stamp else Labels(table)
-    labels.table = labels.table[labels.table["tier"].isin(["", *(wanted or titles)])]
+    is_wanted = labels.table["tier"].isin(["", *(wanted or titles)])
+    labels.table = labels.table[is_wanted | as_marks(labels.table["tier"]).notna()]  # a tier of marks always holds
     return labels
 
 # %% ../../../nbs/io/labels/elan.ipynb #8d0b412d
