@@ -188,13 +188,13 @@ def _fail(failures: list[str]) -> None:
     if failures:
         raise InputError("\n".join([*failures, f"{len(failures)} of the inputs failed. Any others were done."]))
 
-# %% ../nbs/cli.ipynb #5a03e21b
+# %% ../nbs/cli.ipynb #ae6a3269
 def _number(value: float | None, interval: list[float] | None = None) -> str:
     return "-" if value is None else f"{value:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
 
 
 def describe_agreement(result: dict[str, Any]) -> list[str]:
-    "With the 95% intervals over videos."
+    "The lines that describe an agreement, with its 95% intervals over videos."
     f1, frame_f1, kappa = (_number(result[name], result["intervals"].get(name)) for name in ("f1", "frame_f1", "kappa"))
     lines = [
         f"  Bouts at tIoU 0.5, in percent: F1 {f1}, precision {result['precision']:.2f}, recall {result['recall']:.2f}",

@@ -56,7 +56,7 @@ def fill_gaps(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
         filled[gaps, channel] = np.interp(gaps, known, values[known, channel])
     return filled
 
-# %% ../nbs/00_features.ipynb #a9edd2f9
+# %% ../nbs/00_features.ipynb #cc9f45da
 @dataclass(frozen=True)
 class Scaler:
     "Turns raw `(steps, channels)` values into finite ones of mean 0 and standard deviation 1."
@@ -68,7 +68,7 @@ class Scaler:
 
     @classmethod
     def identity(cls, channels: int) -> "Scaler":
-        "For features that are standardised already."
+        "A scaler that changes nothing, for features that are standardised already."
         return cls(channels, [0.0] * channels, [1.0] * channels)
 
     def prepare(self, features: Features) -> Features:

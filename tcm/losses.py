@@ -66,9 +66,9 @@ def make_targets(segments: Tensor, anchors: Tensor, n_steps: int, n_classes: int
     segments = functional.pad(segments.float(), (0, 0, 0, 1))  # so that a batch with no action has a row to match
     return Targets(*anchor_targets(segments, anchors, n_classes), *step_targets(segments, n_steps, n_classes))
 
-# %% ../nbs/05_losses.ipynb #b39a3f27
+# %% ../nbs/05_losses.ipynb #830cc19e
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    "For each logit."
+    "The binary cross-entropy of each logit."
     logits = logits - (logits.detach() + 80).clamp(max=0)  # lifted to -80, or p would round to 0; its gradient is kept
     return (1 - targets) * logits - logits.sigmoid().log()
 

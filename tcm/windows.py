@@ -61,18 +61,18 @@ def segments_in(segments: np.ndarray, start: float, stride: float, window: int) 
     times = ((segments[:, :2] - start) / stride).clip(0, window)
     return torch.from_numpy(np.column_stack([times, segments[:, 2]])[times[:, 1] > times[:, 0]]).float()
 
-# %% ../nbs/12_windows.ipynb #0013fb7e
+# %% ../nbs/12_windows.ipynb #103ebb7e
 def draw_start(total: int, span: float, on: float | None, random: np.random.Generator) -> float:
-    "For a window of `span` feature steps in a video of `total`."
+    "A random start for a window of `span` feature steps in a video of `total`."
     if on is None:
         start = random.uniform(-span / 4, max(0, total - 0.75 * span))
     else:
         start = on - random.uniform(0.1, 0.9) * span
     return max(0, min(start, total - span))
 
-# %% ../nbs/12_windows.ipynb #eb668b00
+# %% ../nbs/12_windows.ipynb #819ce460
 def _draw(odds: np.ndarray, random: np.random.Generator) -> int:
-    "By cumulative `odds`."
+    "A random position, drawn by cumulative `odds`."
     return int(np.searchsorted(odds, random.uniform(0, odds[-1])))
 
 

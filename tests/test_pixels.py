@@ -271,7 +271,7 @@ def test_dark_clips_reach_the_network_as_bright_ones_do(tmp_path):
 @pytest.mark.slow
 def test_the_probes_choose_from_the_data(tcm, train, clips, tmp_path):
     said = train(*QUICK).err  # a frame shows the lamp, and no other action
-    frozen, learned = map(float, re.search(r"score ([\d.]+) mAP, and learned ones ([\d.]+\d)", said).groups())
+    frozen, learned = map(float, re.search(r"score ([\d.]+) mAP, and learned features score ([\d.]+)", said).groups())
     assert frozen == learned or ("Encoder: learned" in said) == (learned > frozen)
     assert not (tmp_path / "run" / Run.CACHE).exists()
     said = tcm("train-clips", clips, "--out", tmp_path / "clip-run")

@@ -33,9 +33,9 @@ class Cost(NamedTuple):
     megabytes: float  # The most that was resident at once
     note: float | None  # Whatever the code left in a variable of this name
 
-# %% ../../nbs/bench/costs.ipynb #5a99c276
+# %% ../../nbs/bench/costs.ipynb #3d7c2e81
 def call_cost(statement: str, setup: str = "", folder: Path | None = None, **environment: str) -> Cost:
-    "Of a Python `statement`, in `folder`. Its `setup` is not timed."
+    "The time and memory of a Python `statement`, run in `folder`. Its `setup` is not timed."
     code = _REPORTER.format(setup=setup, statement=statement)
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=folder, env=os.environ | environment, capture_output=True, text=True

@@ -35,7 +35,7 @@ def find_device(name: str | torch.device) -> torch.device:
         raise InputError(f"--device is {name}, but PyTorch finds {counted(count, f'{kind} device')} here. Use cpu.")
     return torch.device(kind, index)
 
-# %% ../../nbs/core/devices.ipynb #e741f24c
+# %% ../../nbs/core/devices.ipynb #e6a55bfa
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ def best_device() -> torch.device:
 
 
 def on_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    "For a `function` with the keyword `device`, which is then what `best_device` gives while it runs."
+    "A decorator: while `function` runs, `best_device` gives its `device` argument."
 
     @wraps(function)
     def placed(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:

@@ -51,7 +51,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #a230d18a
+# %% ../../nbs/core/run.ipynb #c7da0198
 def _with_earlier(own: dict[str, str], earlier: dict[str, str]) -> dict[str, str]:
     "Fingerprints by name. Two runs may have had different files of one name, and neither is forgotten."
     displaced = {
@@ -113,7 +113,7 @@ class StoredRun:
         return _with_earlier(own, read_config(self.folder, "detector", "recognizer", "extractor").get("seen", {}))
 
     def tested(self) -> dict[str, str]:
-        "Likewise for its test videos."
+        "The fingerprint of each test video, of this run or of one before it."
         own = self.videos().query("split == 'test'")["sha256"].to_dict()
         return _with_earlier(own, read_config(self.folder, "detector", "recognizer").get("tested", {}))
 
@@ -190,7 +190,7 @@ def _check_same(folder: Path, saved: dict[str, Any], checksum: str, given: dict[
         changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed)
         raise InputError(f"{folder} cannot be resumed with other settings: {changes}.")
 
-# %% ../../nbs/core/run.ipynb #60fefb17
+# %% ../../nbs/core/run.ipynb #5b490db9
 class Run(StoredRun):
     "A run's folder, to be written."
 
@@ -205,9 +205,9 @@ class Run(StoredRun):
 
     def saved(self, kind: str, checksum: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "The config that a resumed training must keep to. Empty if nothing was saved, so that nothing can be lost."
+        config = read_config(self.folder, kind) if (self.folder / "config.json").exists() else {}
         if not self.has_progress():
             return {}
-        config = read_config(self.folder, kind)
         _check_same(self.folder, config, checksum, {**overrides, "processes": process()[1]})
         return config
 

@@ -48,7 +48,7 @@ def for_encoder(overrides: Overrides) -> list[str]:
     owners = overrides.kind.owners()
     return [name for name in overrides if name in ("jitter", "flip") or owners[name][0] == "encoder"]
 
-# %% ../../nbs/frontends/base.ipynb #2dc8f9f4
+# %% ../../nbs/frontends/base.ipynb #90c86f2b
 class Frontend(BaseModel):
     "How one kind of recording is opened, and learned from."
 
@@ -73,7 +73,7 @@ class Frontend(BaseModel):
         return study.features
 
     def checksum(self, study: "Study", inputs: Any) -> str:
-        "Of the labels and those `inputs`, so that a run is resumed only on the data that it began with."
+        "A checksum of the labels and the `inputs`, so that a run is resumed only on the data that it began with."
         total = hashlib.sha256(study.labels.table[COLUMNS].to_csv(index=False).encode())
         for video in inputs.values():
             total.update(repr(video.clock).encode())
@@ -132,9 +132,9 @@ class Frontend(BaseModel):
         "One window for the network, by the name of its argument."
         return {"features": torch.zeros(1, channels, window)}
 
-# %% ../../nbs/frontends/base.ipynb #fd43810d
+# %% ../../nbs/frontends/base.ipynb #718b7220
 class VideoFrontend(Frontend):
-    "One that has pictures."
+    "A front end whose recordings are videos."
 
     has_own_clock: ClassVar[bool] = True
 

@@ -17,7 +17,7 @@ from .scene import moving_region
 from ..io.clips import Clip
 from ..io.region import Region, place_crop
 
-# %% ../../nbs/frontends/clip_defaults.ipynb #ea51af10
+# %% ../../nbs/frontends/clip_defaults.ipynb #a1ceafc7
 MODEL: dict[str, Any] = {"backbone": "convnext_tiny.in12k_ft_in1k", "pretrained": True, "dropout": 0.2}
 SMALL: dict[str, Any] = {"backbone": "small", "pretrained": False, "dropout": 0.1, "gamma": 0.25}
 _NARROW = {
@@ -31,7 +31,7 @@ TINY: dict[str, Any] = {"backbone": "resnet18", "pretrained": False, "dropout": 
 
 
 def model_defaults(backbone: str | None, width: float, height: float, size: int | None = None) -> dict[str, Any]:
-    "For a `backbone`, and pictures of this shape. A timm network gets a multiple of 16 pixels."
+    "The settings that suit a `backbone` and pictures of this shape. A timm network gets a multiple of 16 pixels."
     if backbone == "small":
         size = size or pixel_defaults.frame_size(width, height)
         return SMALL | {"size": size, "backbone_arguments": {"frame_size": size}}

@@ -62,7 +62,7 @@ def extractor_heat(extractor: Any, video: Path, times: np.ndarray, direction: Te
         return _image_heat(network, clips, direction, usual.to(direction))
     return activation(network.backbone, lambda: (network.features(clips) @ direction).sum())[middle :: len(taps)]
 
-# %% ../../nbs/frontends/frozen.ipynb #81318a45
+# %% ../../nbs/frontends/frozen.ipynb #589d43eb
 class Frozen(VideoFrontend):
     "Videos, or the features that one extractor made of them."
 
@@ -73,7 +73,7 @@ class Frozen(VideoFrontend):
 
     @cached_property
     def extractor(self) -> Any:
-        "None if the run has only its identity."
+        "The extractor, or None if the run has only its identity."
         if self.folder is None or not (self.folder / "extractor").is_dir():
             return self.given
         from tcm.frontends.extractor import Extractor

@@ -18,9 +18,9 @@ from ..core.errors import LIMITS, InputError
 from ..recipe.defaults import CLEAR, brief_lengths, class_weights, longest_anchor, time_step, touching_classes
 from ..recipe.probe import probe_skill
 
-# %% ../../nbs/frontends/pixel_defaults.ipynb #ee0137a0
+# %% ../../nbs/frontends/pixel_defaults.ipynb #93db6f37
 def step_rate(segments: pd.DataFrame, frame_rate: float) -> float:
-    "Steps a second."
+    "The steps a second at which to read videos that have these actions."
     step = time_step(segments["end"] - segments["start"], brief_lengths(segments), 1 / frame_rate)
     return frame_rate / round(step * frame_rate)
 
@@ -56,7 +56,7 @@ def picture_shape(side: int, width: float, height: float) -> tuple[int, int]:
     stretch = math.sqrt(np.clip(width / height, 1 / 4, 4))
     return 4 * round(side / stretch / 4), 4 * round(side * stretch / 4)
 
-# %% ../../nbs/frontends/pixel_defaults.ipynb #2fcfb996
+# %% ../../nbs/frontends/pixel_defaults.ipynb #6fefc163
 def appearance_skill(features: np.ndarray, positive: np.ndarray, moments: pd.DataFrame) -> np.ndarray:
     "The probe's skill at each class that both halves show, from the pretrained `features` of the `moments`."
     numbers = pd.factorize(moments["video"])[0]
@@ -67,7 +67,7 @@ def appearance_skill(features: np.ndarray, positive: np.ndarray, moments: pd.Dat
 
 
 def choose_encoder(skill: np.ndarray, n_videos: int) -> str | None:
-    "From the probe's `skill` at each class. None leaves it to a trial."
+    "`learn` or `frozen`, from the probe's `skill` at each class. None leaves it to a trial."
     if not len(skill):
         return "frozen" if n_videos < 3 else None
     if skill.min() >= CLEAR and (skill.mean() >= 0.8 or n_videos < 3):

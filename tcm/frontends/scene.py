@@ -79,9 +79,9 @@ def _extent(profiles: np.ndarray, telling: np.ndarray) -> tuple[float, float]:
     margin = max(0.02, (last - first) * max(0.08, 3 / len(profiles)))  # few moments show less of where things go
     return max(0, first - margin), min(1, last + margin)
 
-# %% ../../nbs/frontends/scene.ipynb #cb50df35
+# %% ../../nbs/frontends/scene.ipynb #4eccb2b9
 def moving_region(pairs: np.ndarray, positive: np.ndarray, frame: tuple[int, int]) -> Region | None:
-    "From `(moments, 2, height, width, 3)` frames a short time apart, and which classes each moment shows."
+    "The part that moves, from `(moments, 2, height, width, 3)` frames and the classes at each moment."
     grey = pairs.mean(axis=-1, dtype=np.float32)
     change = torch.from_numpy(np.diff(grey, axis=1) ** 2)
     energy = functional.avg_pool2d(change, 3, 1, 1, count_include_pad=False)[:, 0].numpy()

@@ -98,7 +98,7 @@ def _results(given: Any, kind: str, options: LabelOptions) -> Results | None:
         return Results(read_detections(given, options.encoding), {})
     return results
 
-# %% ../../nbs/inference/evaluate.ipynb #2a473b98
+# %% ../../nbs/inference/evaluate.ipynb #f451ebde
 def _scores(results: HeldOut, protocol: str, tious: Sequence[float] | None) -> dict[str, Any]:
     labels, videos, found, bouts, watched, frames, _ = results
     if protocol in LIST_PROTOCOLS:
@@ -114,7 +114,7 @@ def _scores(results: HeldOut, protocol: str, tious: Sequence[float] | None) -> d
 
 
 def score_results(results: HeldOut, protocol: str, tious: Sequence[float] | None = None) -> dict[str, Any]:
-    "By any protocol."
+    "The scores of `results` by a `protocol`, with their caveats."
     return _scores(results, protocol, tious) | results.caveats
 
 
@@ -139,12 +139,10 @@ def _score_run(
     results = scan_held_out(
         run, inputs, protocol in get_args(Rule), split=chosen, class_free=protocol == "ar-an", **reading
     )
-    beside = (
-        {"out_of_fold": _score_folds(run, protocol, tious)}
-        if has_folds and not split and protocol == "segments"
-        else {}
-    )
-    return {"split": chosen} | score_results(results, protocol, tious) | beside
+    result = {"split": chosen} | score_results(results, protocol, tious)
+    if has_folds and not split and protocol == "segments":
+        result["out_of_fold"] = _score_folds(run, protocol, tious)
+    return result
 
 
 def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str, Any]]:

@@ -35,7 +35,7 @@ def _split(labels: Labels, sources: dict[str, Any], fingerprints: dict[str, str]
     assign_splits(labels, lineage.identify(fingerprints, signatures), splitting)
     return lineage.model_copy(update={"signatures": lineage.signatures | signatures})
 
-# %% ../../nbs/io/clip_dataset.ipynb #8885126d
+# %% ../../nbs/io/clip_dataset.ipynb #6af97305
 def segment_clips(
     videos: Any, segments: Any, options: LabelOptions | None = None, splitting: Splitting | None = None
 ) -> tuple[pd.DataFrame, Provenance]:
@@ -63,7 +63,7 @@ def segment_clips(
 
 
 def _whole_clips(table: pd.DataFrame, splitting: Splitting) -> tuple[pd.DataFrame, Provenance]:
-    "As `segment_clips`, from a table of `read_clips`. Every clip is read to its end, so a broken one is named now."
+    "Split a table of `read_clips`, and open its clips. Each is read to its end, so a broken one is named now."
     table["sha256"] = shared_map(clip_fingerprint, table["path"].tolist())
     labels, by_name = Labels.of(table.assign(where=table["video"])), table.set_index("video")
     provenance = _split(
@@ -72,7 +72,7 @@ def _whole_clips(table: pd.DataFrame, splitting: Splitting) -> tuple[pd.DataFram
     table = table.loc[labels.table.index].assign(split=labels.table["split"])
     return table.assign(path=shared_attempts(Clip, table["path"].tolist(), "Reading")), provenance
 
-# %% ../../nbs/io/clip_dataset.ipynb #2d692a8b
+# %% ../../nbs/io/clip_dataset.ipynb #7cb30f07
 def clip_dataset(
     clips: Paths | pd.DataFrame,
     videos: str | Path | None = None,  # Where a list's clips are
@@ -80,7 +80,7 @@ def clip_dataset(
     segments: Any = None,  # Labels with times, if `clips` are long videos
     splitting: Splitting | None = None,
 ) -> Dataset:
-    "For the recognizer. Every class in it can be learned."
+    "The recognizer's `Dataset`. Every class in it has training clips."
     if segments is None:
         table, provenance = _whole_clips(read_clips(clips, videos, options), splitting or Splitting())
     else:

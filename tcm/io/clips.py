@@ -250,7 +250,7 @@ def _list_rows(where: object, listed: pd.DataFrame, root: Path, split: str = "")
     if missing:
         log.warning(f"{where}: these are not in {root} (see --videos), and are left out: {listing(missing)}.")
 
-# %% ../../nbs/io/clips.ipynb #3270f7b0
+# %% ../../nbs/io/clips.ipynb #febdeb86
 _COLUMNS = ["path", "label", "split"]
 
 
@@ -270,7 +270,7 @@ def _path_rows(paths: list[Path], videos: Any, options: LabelOptions | None) -> 
 
 
 def _frame_rows(frame: pd.DataFrame, videos: Any, options: LabelOptions | None) -> pd.DataFrame:
-    "From a table of paths, or of arrays, which are named by their row."
+    "The clips in a table of paths, or of arrays, which are named by their row."
     if "path" in frame:
         frame = frame.assign(video=frame["path"]).drop(columns="path")
     given = list(frame.get("video", []))

@@ -47,9 +47,9 @@ def _changes(grey: np.ndarray) -> np.ndarray:
     changes -= gains[:, None] * scenes
     return changes - np.median(changes[:, _MIDDLE], axis=1, keepdims=True)
 
-# %% ../../nbs/io/copies.ipynb #d19864b3
+# %% ../../nbs/io/copies.ipynb #8288c13b
 def _capped(changes: np.ndarray, most: float) -> np.ndarray:
-    "With no moment's length over `most`."
+    "Scale down each moment whose length is over `most`."
     lengths = np.linalg.norm(changes, axis=1, keepdims=True)
     return changes * np.minimum(1, most / (lengths + 1e-6))
 
@@ -66,13 +66,13 @@ def _unusual(changes: np.ndarray, count: int) -> np.ndarray:
     middle = shares - edges
     return middle + edges * min(1, np.linalg.norm(middle) / (np.linalg.norm(edges) + 1e-6))
 
-# %% ../../nbs/io/copies.ipynb #03fdecce
+# %% ../../nbs/io/copies.ipynb #a6dd245c
 _BITS = 1536
 _RECORD = np.dtype([("signs", "u1", _BITS // 8), ("picture", "u1", 64), ("colour", "u1", 3), ("tolerance", "u1")])
 
 
 def _projected_signs(vector: np.ndarray) -> np.ndarray:
-    "Packed into bytes."
+    "The signs of fixed random projections, packed into bytes."
     from scipy.fft import dct
 
     # Unlike NumPy's generators, a hash gives the same numbers in every version.

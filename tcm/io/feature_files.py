@@ -77,7 +77,7 @@ def as_array(values: Any) -> np.ndarray:
     narrow = values.is_floating_point() and values.element_size() < 4  # NumPy has no bfloat16
     return (values.float() if narrow else values).numpy(force=True)
 
-# %% ../../nbs/io/feature_files.ipynb #df19529c
+# %% ../../nbs/io/feature_files.ipynb #cfdd974d
 def _as_matrix(values: np.ndarray) -> np.ndarray:
     "`values` on two axes. Where those of length 1 leave a choice, the last axis stays last."
     sizes = [size for size in values.shape if size != 1]
@@ -98,7 +98,7 @@ def _from_table(table: pd.DataFrame, headers: Headers, selection: Selection) -> 
 
 
 def _from_array(content: Any) -> Stored:
-    "From an array, a tensor, an HDF5 dataset or the path of a `.npy`, or from a mapping of any of these."
+    "Read an array, a tensor, an HDF5 dataset or the path of a `.npy`, or a mapping of any of these."
     others = []
     if isinstance(content, Mapping):
         chosen = [key for key in content if key in ("features", "feature", "feats")] or list(content)

@@ -47,7 +47,7 @@ def holds_labels(path: Path) -> bool:
             return True
     return False
 
-# %% ../../nbs/io/feature_tables.ipynb #7fb3483f
+# %% ../../nbs/io/feature_tables.ipynb #9465843b
 Headers = list[list[str]]  # For each column, its header cells from top to bottom
 _BLANK = re.compile(r"(?i)\s*(|na|nan|n/a|null)\s*")
 _NUMBER = re.compile(r"(?i)\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity)\s*|.*\d:\d\d.*")  # or a time of day
@@ -58,7 +58,7 @@ def _word_columns(row: list[str]) -> list[int]:
 
 
 def _header_rows(rows: list[list[str]]) -> list[list[str]]:
-    "Of a table's first `rows`, those down to its last header."
+    "A table's first `rows`, down to its last header."
     count = 0
     for number, row in enumerate(rows, start=1):
         words = _word_columns(row)

@@ -40,7 +40,7 @@ def block_edges(spans: Spans, actions: np.ndarray, folds: int) -> np.ndarray:
         edges.append(choices[np.lexsort([abs(choices - even), crossed])[0]])
     return np.array([*edges, spans.max()])
 
-# %% ../../nbs/io/folds.ipynb #12612f4f
+# %% ../../nbs/io/folds.ipynb #70da9cde
 def _blocks(watched: Mapping[str, Spans], segments: pd.DataFrame, folds: int) -> list[tuple[str, float, float, int]]:
     rows = []
     for video, spans in watched.items():
@@ -57,7 +57,7 @@ def plan_folds(
     grouped: bool = False,  # Every video must name its group
     learned: Collection[str] = (),  # The videos that every fold's model knows from the start
 ) -> pd.DataFrame:
-    "By group, by video, or by blocks of time."
+    "Deal the watched training time into folds: by group, by video, or by blocks of time."
     durations, segments = dataset.inputs.durations(), dataset.labelled("train")
     watched = within(marked_spans(dataset.table), {video: durations[video] for video in dataset.videos("train")})
     table = dataset.table[dataset.table["video"].isin([video for video, spans in watched.items() if len(spans)])]
@@ -85,9 +85,9 @@ def plan_folds(
         rows += [(video, start, end, fold_of.get(video, 0)) for start, end in spans.tolist()]
     return pd.DataFrame(rows, columns=["video", "start", "end", "fold"])
 
-# %% ../../nbs/io/folds.ipynb #970f7852
+# %% ../../nbs/io/folds.ipynb #4bb89080
 def restricted(dataset: Dataset, stretches: pd.DataFrame) -> Dataset:
-    "As if only these rows of a plan had been watched."
+    "The dataset as it would be if only these rows of a plan had been watched."
     segments = dataset.labelled("train").drop(columns="from_model", errors="ignore")
     marks = stretches[["video", "start", "end"]].assign(label=WATCHED, split="train")
     return replace(

@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-# %% ../../nbs/io/names.ipynb #8a4f8a6a
+# %% ../../nbs/io/names.ipynb #e4e37e2c
 FILE_SUFFIX = re.compile(r"\.(mp4|mov|m4v|avi|mkv|webm|mpe?g|wmv|m?ts|m2ts|wav|np[yz]|pt|csv|h5)$", re.IGNORECASE)
 
 
@@ -30,7 +30,7 @@ def tracked_video(stem: str) -> str:
 
 
 def tidy_name(text: str) -> str:
-    "With single spaces, no invisible characters, and its accents stored in one way."
+    "A name with single spaces, no invisible characters, and its accents stored in one way."
     return unicodedata.normalize("NFC", " ".join(re.sub("[\u200b\ufeff]", "", text).split()))
 
 

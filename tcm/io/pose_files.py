@@ -68,9 +68,9 @@ def _blank_lost(stored: Stored, n_axes: int, deeplabcut: bool) -> None:
             f"up to {10 * math.ceil(10 * lost.mean())}% of its points have a confidence under {LOST}, and are missing."
         )
 
-# %% ../../nbs/io/pose_files.ipynb #0d0531cf
+# %% ../../nbs/io/pose_files.ipynb #d2f97ff3
 def tracks(table: pd.DataFrame, columns: Iterable[Column], deeplabcut: bool = False) -> Stored:
-    "From a `table` of numbers, whose index is the frame numbers. Every point gets each axis that any has."
+    "The tracks in a `table` that is indexed by frame number. Every point gets each axis that any has."
     own = [(animal, point, _AXES[axis]) for animal, point, axis in columns]
     present = {column[2] for column in own}
     axes = [axis for axis in ("x", "y", "z", "confidence") if axis in present]

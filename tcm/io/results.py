@@ -103,7 +103,7 @@ def record_notes(records: Mapping[str, Record]) -> list[str]:
         notes.append("These results come from several runs or thresholds, so their videos may not be comparable.")
     return notes
 
-# %% ../../nbs/io/results.ipynb #e5b1de5d
+# %% ../../nbs/io/results.ipynb #8eb9c459
 @dataclass(frozen=True)
 class Results:
     "A list of detections, and the records of its inputs. A list from elsewhere has none."
@@ -113,7 +113,7 @@ class Results:
 
     @property
     def classes(self) -> list[str]:
-        "Those that the run can find, and any others in the list."
+        "The classes that the run can find, and any others in the list."
         known = {label for record in self.records.values() for label in record.counts}
         return sorted(known | set(actions_in(self.found)["label"]))
 

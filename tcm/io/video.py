@@ -373,7 +373,7 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #f0a1ed54
+# %% ../../nbs/io/video.ipynb #54877bcc
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
@@ -426,7 +426,7 @@ def has_sound(path: Path) -> bool:
 
 
 def read_header(path: Path) -> Header:
-    "From the container and the first thirty frames."
+    "A video's size, frame rate and length, from its container and its first thirty frames."
     frames = read_frames(path)
     first = next(frames)
     period = np.median([frame.end - frame.start for frame in chain([first], islice(frames, 29))])

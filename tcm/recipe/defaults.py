@@ -18,7 +18,7 @@ import pandas as pd
 from ..features import Features
 from .probe import Stretches, labelled_steps, probe_skill, sample_stretches
 
-# %% ../../nbs/recipe/defaults.ipynb #c763b40c
+# %% ../../nbs/recipe/defaults.ipynb #1e9cf52c
 CLEAR = 0.5  # The probe's skill from which the features are said to show a class clearly
 
 
@@ -30,7 +30,7 @@ def brief_lengths(segments: pd.DataFrame) -> dict[str, float]:
 
 
 def brief_classes(stretches: Stretches, segments: pd.DataFrame) -> dict[str, float]:
-    "Those of them that can be learned."
+    "The mean length of each brief class that the probe says can be learned."
     if (brief := pd.Series(brief_lengths(segments))).empty:
         return {}
     steps = labelled_steps(stretches, segments[segments["label"].isin(brief.index)], brief.median())
@@ -74,14 +74,14 @@ def channel_dropout(channels: int, wide: bool, clear: bool) -> float:
     "The fraction of the channels to drop from a training window."
     return round(min(0.9, 1 - 64 / channels), 2) if wide and clear else 0.4
 
-# %% ../../nbs/recipe/defaults.ipynb #e4a8cdfe
+# %% ../../nbs/recipe/defaults.ipynb #71c26d95
 def augmentation(motion: bool, wide: bool, clear: bool) -> dict[str, float]:
-    "For poses if `motion`, and otherwise for features."
+    "The augmentation settings: for poses if `motion`, and otherwise for features."
     if motion:
         return {"mixing": 0.1, "bias": 0.4, "balance": 0.25}
     return {"mixing": 0.5 if wide else 0.9 if clear else 0.75, "offset": 0.4}
 
-# %% ../../nbs/recipe/defaults.ipynb #dbeff421
+# %% ../../nbs/recipe/defaults.ipynb #7a88a46c
 def training_length(one_pass: int, wide: bool) -> tuple[int, int]:
     "Epochs, and updates in each, when it takes `one_pass` updates to see the data once."
     updates = max(400 if wide else 600, 12 * one_pass)
@@ -90,7 +90,7 @@ def training_length(one_pass: int, wide: bool) -> tuple[int, int]:
 
 
 def optimiser(kind: str) -> dict[str, Any]:
-    "With the learning rate and the weight decay that suit it."
+    "The settings of an optimiser of this `kind`, with the learning rate and weight decay that suit it."
     rate, decay = (0.01, 0.3) if kind == "muon" else (0.004, 0.05)
     return {"optimizer": kind, "learning_rate": rate, "weight_decay": decay}
 

@@ -65,7 +65,7 @@ def measure(sample: Sample, mean: np.ndarray, whitening: np.ndarray) -> np.ndarr
         measures.append([distance, np.linalg.norm(np.diff(window, axis=0), axis=1).mean()])
     return np.log(np.array(measures) + 1e-3).mean(axis=0)
 
-# %% ../../nbs/recipe/familiarity.ipynb #a1048c01
+# %% ../../nbs/recipe/familiarity.ipynb #4a5c591b
 @dataclass(frozen=True)
 class Familiarity:
     "How a run's training inputs were spread."
@@ -79,7 +79,7 @@ class Familiarity:
 
     @classmethod
     def fit(cls, samples: Sequence[Sample], basis: np.ndarray, judge_pace: bool) -> "Familiarity | None":
-        "From a sample of each training video. None if there is too little to go by."
+        "Learn what is usual from a sample of each training video. None if there is too little to go by."
         samples = [sample for sample in samples if sample]
         if len(samples) < 3:  # halves of windows stand in for videos
             halves = [half for sample in samples for window in sample for half in np.array_split(window, 2)]

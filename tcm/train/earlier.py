@@ -24,14 +24,12 @@ from ..io.labels.table import actions_in
 from ..io.names import name_key
 from ..io.splits import Lineage, group_rows
 
-# %% ../../nbs/train/earlier.ipynb #29249785
+# %% ../../nbs/train/earlier.ipynb #aef0169c
 def carry_rows(earlier: Tensor, fresh: Tensor, earlier_classes: Sequence[str], classes: Sequence[str]) -> Tensor:
     "`fresh`, with the rows that `earlier` has."
     carried, leading = fresh.clone(), len(fresh) - len(classes)
-    carried[:leading], places = (
-        earlier[:leading],
-        {name_key(name): row for row, name in enumerate(earlier_classes, leading)},
-    )
+    carried[:leading] = earlier[:leading]
+    places = {name_key(name): row for row, name in enumerate(earlier_classes, leading)}
     for row, name in enumerate(classes, leading):
         if name_key(name) in places:
             carried[row] = earlier[places[name_key(name)]]

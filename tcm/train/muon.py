@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..core.devices import has_bfloat16
 
-# %% ../../nbs/10_muon.ipynb #11da7673
+# %% ../../nbs/10_muon.ipynb #a3d1518f
 def orthogonalise(matrices: Tensor) -> Tensor:
-    "For `(count, rows, columns)`, with no more rows than columns."
+    "Make `(count, rows, columns)` matrices nearly orthogonal. They have no more rows than columns."
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
     x = x.bfloat16() if has_bfloat16(x.device) else x
     for _ in range(5):
@@ -23,19 +23,19 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../../nbs/10_muon.ipynb #dd9ebf0a
+# %% ../../nbs/10_muon.ipynb #254f0978
 def matrix_shape(weight: Tensor) -> tuple[int, int]:
-    "Its rows and columns."
+    "The rows and columns of a weight, taken as a matrix."
     weight = torch.atleast_1d(weight)
     rows = weight.shape[:2].numel() if weight.ndim == 3 and len(weight) < weight.shape[2] else len(weight)
     return rows, weight.numel() // rows
 
-# %% ../../nbs/10_muon.ipynb #c4e13319
+# %% ../../nbs/10_muon.ipynb #7955fbbc
 class Muon(torch.optim.AdamW):
     "Muon for matrices of at least 16 by 16, and AdamW for the rest."
 
     def _step_together(self, weights: list[Tensor], rate: float, decay: float) -> None:
-        "For weights of one shape. Their gradients are used up, so AdamW passes over them."
+        "Update weights of one shape. Their gradients are used up, so AdamW passes over them."
         gradients: list[Any] = [weight.grad for weight in weights]
         for weight in weights:
             if not self.state[weight]:

@@ -69,9 +69,9 @@ class Gathered(Metric):
 
         return cls("loss", lambda learn: (learn.loss.item(), len(learn.yb[0])), mean)
 
-# %% ../../nbs/train/processes.ipynb #5cb88d18
+# %% ../../nbs/train/processes.ipynb #97cfc8c6
 class ParallelLearner(ScheduledLearner):
-    "It takes the same arguments."
+    "A `ScheduledLearner` that also runs under `torchrun`."
 
     def __init__(self, model: nn.Module, train: Batches, valid: Batches | None, *arguments: Any):
         train.rank, count = process()
@@ -79,4 +79,7 @@ class ParallelLearner(ScheduledLearner):
             valid.rank = train.rank
         super().__init__(model, train, valid, *arguments)
         self.recorder.loss = Gathered.loss()
-        self.add_cbs([Distributed()] * (count > 1)).remove_cbs([ProgressCallback] * (train.rank > 0))
+        if count > 1:
+            self.add_cb(Distributed())
+        if train.rank > 0:
+            self.remove_cb(ProgressCallback)

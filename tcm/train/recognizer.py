@@ -113,7 +113,7 @@ def _working_model(settings: RecognizerSettings) -> Any:
         ) from error
     return model
 
-# %% ../../nbs/train/recognizer.ipynb #128ffebd
+# %% ../../nbs/train/recognizer.ipynb #22c5680d
 def _examples(dataset: Dataset, split: str) -> tuple[list[Any], list[int]]:
     rows = dataset.labelled(split)
     targets = pd.Index(dataset.classes).get_indexer(rows["label"]).tolist()
@@ -146,9 +146,8 @@ def _prepare(
     named = chosen.get("backbone")
     shape = chosen["region"][2:4] if chosen["region"] else np.median([clip.size for clip in clips], axis=0)
     own = model_defaults(named, shape[0], shape[1], chosen.get("size"))
-    chosen = (
-        own | {"n_classes": len(recall), "whole": not chosen.get("full_crop")} | chosen | {"backbone": own["backbone"]}
-    )
+    chosen = own | {"n_classes": len(recall), "whole": not chosen.get("full_crop")} | chosen
+    chosen["backbone"] = own["backbone"]
 
     def resolve() -> RecognizerSettings:
         gentle = skill(recall) > 0.6 or (not named and chosen.get("probe", True))
@@ -164,7 +163,7 @@ def _prepare(
     freeze(model, (settings := resolve()).tuning)
     return settings, model, recall
 
-# %% ../../nbs/train/recognizer.ipynb #e8d7f908
+# %% ../../nbs/train/recognizer.ipynb #04f54d0d
 def _accuracy(name: str) -> Gathered:
     def score(items: list[tuple[Any, ...]]) -> float:
         logits, targets = (torch.cat(parts).numpy() for parts in zip(*items))
@@ -179,8 +178,10 @@ def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: An
         other if flip or (flip is None and other != own) else None
         for own, other in enumerate(mirrored_classes(dataset.classes))
     ]
-    view, tuning, own = settings.view, settings.tuning, math.ceil(settings.schedule.batch_size / process()[1])
-    size = math.ceil(own / (parts := math.ceil(own / tuning.device_batch)))
+    view, tuning = settings.view, settings.tuning
+    per_process = math.ceil(settings.schedule.batch_size / process()[1])
+    parts = math.ceil(per_process / tuning.device_batch)  # Whose gradients are accumulated
+    size = math.ceil(per_process / parts)
     train = ClipBatches(clips, targets, view, mirrors, size, (model.mean, model.std), parts)
     valid = CentreBatches(*_examples(dataset, "val"), view, model, size) if dataset.videos("val") else None
     loss = nn.CrossEntropyLoss(label_smoothing=tuning.smoothing)
@@ -201,7 +202,7 @@ def trial_split(rows: pd.DataFrame) -> pd.DataFrame:
         (scored if video in held_out else learned).update(classes)
     return rows.assign(split=np.where(rows["sha256"].isin(held_out), "val", "train"))
 
-# %% ../../nbs/train/recognizer.ipynb #6d13e4fd
+# %% ../../nbs/train/recognizer.ipynb #69200233
 def _trial_learner(dataset: Dataset, chosen: dict[str, Any], updates: int | None = None) -> RunLearner:
     rows = trial_split(dataset.labelled("train"))
     if updates and chosen.get("epochs", 0) * len(rows) / 16 > updates:  # a user's may only shorten a trial
@@ -214,7 +215,8 @@ def _tuning_helps(dataset: Dataset, chosen: dict[str, Any]) -> bool:
     learn = _trial_learner(dataset, chosen)
     with learn.no_bar(), learn.no_logging():
         before = learn.validate()[-1]
-    log.info(f"In a trial, tuning takes the pretrained network from {before:.0f}% to {(after := learn.trial()):.0f}%.")
+    after = learn.trial()
+    log.info(f"In a trial, tuning takes the pretrained network from {before:.0f}% to {after:.0f}%.")
     return after > before + 2
 
 # %% ../../nbs/train/recognizer.ipynb #1c2e9da6
@@ -247,7 +249,7 @@ def _choose(dataset: Dataset, chosen: dict[str, Any]) -> tuple[RecognizerSetting
     log.info("The probe is kept as it is. Pass --epochs to tune it.")
     return _untuned(settings), model
 
-# %% ../../nbs/train/recognizer.ipynb #5d907bbb
+# %% ../../nbs/train/recognizer.ipynb #605b0766
 def _settings_of(config: dict[str, Any]) -> dict[str, Any]:
     chosen = RecognizerSettings.flatten(config)
     chosen["epochs"] = max(1, chosen.get("epochs", 1))  # a probe that was kept has none
@@ -263,21 +265,19 @@ def _start_from(earlier: Earlier, dataset: Dataset, given: dict[str, Any]) -> tu
     earlier.announce(dataset.classes)
     epochs = len(pd.read_csv(earlier.folder / "history.csv"))
     usual = recognizer_defaults(len(clips), config["model"] | config["view"] | {"pretrained": True}, gentle=True)
-    shorter = {
-        "epochs": max(2, round((epochs or usual["epochs"]) * effort(earlier.actions, dataset.labelled("train"))))
-    }
-    settings, model, _ = _prepare(
-        dataset, usual | _settings_of(config) | shorter | given | {"n_classes": len(dataset.classes)}
-    )
+    part = effort(earlier.actions, dataset.labelled("train"))
+    shorter = {"epochs": max(2, round((epochs or usual["epochs"]) * part))}
+    chosen = usual | _settings_of(config) | shorter | given | {"n_classes": len(dataset.classes)}
+    settings, model, _ = _prepare(dataset, chosen)
     earlier.load_into(model, dataset.classes, heads=("head.1",))
     if epochs or "epochs" in given:
         return settings, model
     _fit_head(model, dataset, settings.view)
     return _untuned(settings), model
 
-# %% ../../nbs/train/recognizer.ipynb #37d62a8f
+# %% ../../nbs/train/recognizer.ipynb #c072c25c
 def _tones(dataset: Dataset, kept: dict[str, Any]) -> Tones:
-    "Those of the config that is `kept`, if there is one, or else those that suit the training clips."
+    "The tones of the config that is `kept`, if there is one, or else those that suit the training clips."
     if kept:
         return Tones.from_config(kept)
     paths = [clip.source for clip in _examples(dataset, "train")[0] if clip.depth == "grey"]
@@ -296,10 +296,8 @@ def _run_learner(
         settings, model = _start_from(earlier, dataset, given)
     else:
         alike = len({clip.size for clip in clips + _examples(dataset, "val")[0]}) == 1
-        chosen = given | {
-            "region": clip_region(clips, targets, given.get("crop")) if alike or given.get("crop") else None
-        }
-        settings, model = _choose(dataset, chosen)
+        region = clip_region(clips, targets, given.get("crop")) if alike or given.get("crop") else None
+        settings, model = _choose(dataset, given | {"region": region})
     view, arguments = settings.view, settings.model.model_dump(exclude={"pretrained"})
     log.info(
         f"{len(clips):,} training clips of {len(dataset.classes)} classes, as {view.n_frames} frames of {view.size} "

@@ -41,20 +41,17 @@ def plot_heat(pictures: np.ndarray, heat: Tensor, captions: list[str], title: st
         figure.suptitle(title, size=10)
     return figure
 
-# %% ../../nbs/viz/gradcam.ipynb #599c1f34
+# %% ../../nbs/viz/gradcam.ipynb #ecf369af
 def feature_gradient(detector: Detector, features: Features, label: str, start: float, end: float) -> Tensor:
     "How the detection's score grows with each raw feature channel."
     framing, device = detector.framing, next(detector.model.parameters()).device
     stride = framing.stride(features)
     span = features.clock.steps(np.array([start, end])) / stride
-    first = int(
-        np.clip(span.mean() - framing.window / 2, 0, max(0, count_steps(len(features.values), stride) - framing.window))
-    )
+    last_start = max(0, count_steps(len(features.values), stride) - framing.window)
+    first = int(np.clip(span.mean() - framing.window / 2, 0, last_start))
     values, mask = (torch.from_numpy(part)[None].to(device) for part in framing.cut(features, first * stride, stride))
-    inside, fade = (
-        slice(max(0, int(span[0]) - first), math.ceil(span[1]) - first),
-        torch.arange(1, 9, device=device) / 8,
-    )
+    inside = slice(max(0, int(span[0]) - first), math.ceil(span[1]) - first)
+    fade = torch.arange(1, 9, device=device) / 8
     values = values.repeat(8, 1, 1)
     values[:, inside] *= fade[:, None, None]
     output = detector.model(values.requires_grad_().mT, mask.expand(8, -1))

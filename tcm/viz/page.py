@@ -103,7 +103,7 @@ td:first-child, th:first-child { text-align: left; }
 </html>
 """.replace("SCORES", _SCORES).replace("PLAYER", PLAYER)
 
-# %% ../../nbs/viz/page.ipynb #89e2be9a
+# %% ../../nbs/viz/page.ipynb #f4b8ae60
 def _embed(picture: Picture) -> str:
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
@@ -118,7 +118,7 @@ def _ranged(values: list[float], form: str) -> str:
 
 
 def render(**parts: Any) -> str:
-    "From `run`, `threshold`, `made`, `notes`, `sections` and `timelines`, and perhaps `region`, `scene` and `cams`."
+    "The page, from `run`, `threshold`, `made`, `notes`, `sections`, `timelines` and any `region`, `scene` or `cams`."
     environment = jinja2.Environment(autoescape=True)
     environment.filters |= {"embed": _embed, "ranged": _ranged, "clock": clock_time}
     environment.filters["percent"] = lambda value: "–" if pd.isna(value) else f"{value:.1f}%"

@@ -105,7 +105,7 @@ class _Scans(Scan):
             pictures |= {"region": region, "scene": plot_region(paths[next(iter(self.features))], region)}
         return pictures
 
-# %% ../../nbs/viz/report.ipynb #8b1d777c
+# %% ../../nbs/viz/report.ipynb #efeb6725
 def _fold_timelines(scans: _Scans, folds: HeldOut, most: int) -> dict[str, tuple[Any, ...]]:
     "Where a video was not labelled, the run's own model speaks."
     names, partial, drawn = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), {}
@@ -121,13 +121,11 @@ def _fold_timelines(scans: _Scans, folds: HeldOut, most: int) -> dict[str, tuple
 
 def _section(results: HeldOut, about: str) -> dict[str, Any] | None:
     watched = {video: spans for video, spans in results.watched.items() if len(spans)}
-    truth, (found, bouts) = (
-        truth_of(results.labels, watched),
-        (own[own["video"].isin(list(watched))] for own in results[2:4]),
-    )
+    truth = truth_of(results.labels, watched)
+    found, bouts = (rows[rows["video"].isin(list(watched))] for rows in (results.found, results.bouts))
     return scored(truth, found, bouts, watched) | {"about": about} if len(cut_to(watched, truth)) else None
 
-# %% ../../nbs/viz/report.ipynb #fa7d356b
+# %% ../../nbs/viz/report.ipynb #bb15d88f
 def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: str, most: int) -> dict[str, Any]:
     made, sections, drawn = [], {}, {}
     if folds:
@@ -148,10 +146,10 @@ def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: st
     for note in (note for own in (held, folds) if own for note in own.caveats["notes"]):
         notes.append(note)
         log.warning(note)
-    notes += [f"Timelines are drawn for the first {most} videos."] * (
-        sum(len(own.videos) for own in (held, folds) if own) > most
-    )
-    notes += ["These include videos that the run trained on, so the scores flatter it."] * (split in ("train", "all"))
+    if sum(len(own.videos) for own in (held, folds) if own) > most:
+        notes.append(f"Timelines are drawn for the first {most} videos.")
+    if split in ("train", "all"):
+        notes.append("These include videos that the run trained on, so the scores flatter it.")
     sections = {title: section for title, section in sections.items() if section}
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 

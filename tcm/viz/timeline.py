@@ -21,9 +21,9 @@ from ..io.video import choose_tones, frames_at
 from ..metrics.diagnosis import verdicts
 from .style import PALETTE, VERDICT_COLOURS, Picture, canvas, shorten
 
-# %% ../../nbs/viz/timeline.ipynb #a448d982
+# %% ../../nbs/viz/timeline.ipynb #ba256345
 def clock_time(seconds: float, _: Any = None) -> str:
-    "As a video player would show it."
+    "A time as a video player would show it."
     minutes, rest = divmod(round(seconds, 1), 60)
     tail = f"{rest:04.1f}".removesuffix(".0")
     return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{tail}" if minutes >= 60 else f"{minutes:.0f}:{tail}"
@@ -55,7 +55,7 @@ def _draw_lanes(axes: Any, bars: pd.DataFrame, most: int, since: float, until: f
 
 
 def _draw_thumbnails(axes: Any, video: Path, since: float, until: float) -> None:
-    "As many evenly spaced frames as fit across a panel."
+    "Draw as many evenly spaced frames as fit across a panel."
     height, width = frames_at(video, [0], 72).shape[1:3]
     count = round(11 * height / width)
     times = since + (np.arange(count) + 0.5) * (until - since) / count

@@ -220,9 +220,9 @@ def _playlist(sheet: Sheet, events: pd.DataFrame, duration_of: DurationOf) -> di
         )
     return lengths
 
-# %% ../../../nbs/io/labels/boris.ipynb #ade79568
+# %% ../../../nbs/io/labels/boris.ipynb #7585f412
 def read_export(source: Source) -> Labels:
-    "Either kind of export."
+    "The labels in a BORIS export, tabular or aggregated."
     sheet = source.sheet
     table = _export_events(source)
     if set(table["time_offset_s"]) == {""}:

@@ -183,9 +183,9 @@ def _read_path(given: Source) -> Labels:
         apply_bundles(labels, path, given.path)
     return labels
 
-# %% ../../../nbs/io/labels/read.ipynb #82ee667a
+# %% ../../../nbs/io/labels/read.ipynb #f81a77db
 def name_of(labels: object) -> str:
-    "For messages."
+    "What messages call these labels."
     return "The labels" if isinstance(labels, pd.DataFrame) else str(labels)
 
 

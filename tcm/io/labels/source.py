@@ -75,7 +75,7 @@ def _rows_within(path: Path, fields: JsonObject) -> list[JsonObject]:
         return [{column: key, **row} for key, found in fields.items() for row in found or [{}]]
     raise unknown_format(path, "JSON of an unknown shape")
 
-# %% ../../../nbs/io/labels/source.ipynb #2034e9c0
+# %% ../../../nbs/io/labels/source.ipynb #f674dc8a
 JSON_SUFFIXES = (".json", ".boris", ".boris.gz")
 
 
@@ -89,7 +89,7 @@ class Source(Context):
 
     @property
     def name(self) -> str:
-        "For messages."
+        "What messages call these labels."
         return self.worksheet.name if self.worksheet else str(self.path)
 
     @property
@@ -114,17 +114,17 @@ class Source(Context):
 
     @cached_property
     def content(self) -> Any:
-        "Its JSON, or None if it is other text."
+        "The file's JSON, or None if it is other text."
         return json.loads(self.text) if self.kind == "json" or re.match(r"\s*[{\[]", self.text) else None
 
     @property
     def fields(self) -> JsonObject:
-        "Its JSON, if that is an object."
+        "The file's JSON, if that is an object."
         return self.content if isinstance(self.content, dict) else {}
 
     @cached_property
     def sheet(self) -> Sheet:
-        "Its table."
+        "The file's table."
         sheet = self.worksheet or _sheet_in(self)
         take_units(sheet)
         return sheet

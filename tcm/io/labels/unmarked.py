@@ -31,9 +31,9 @@ def pauses(segments: pd.DataFrame, durations: Mapping[str, float]) -> pd.DataFra
     fraction = (table["length"] / rows["duration"]).clip(upper=1 - 1e-9)
     return table.assign(fraction=fraction, expected=table["actions"] * fraction / (1 - fraction))
 
-# %% ../../../nbs/io/labels/unmarked.ipynb #a4804de2
+# %% ../../../nbs/io/labels/unmarked.ipynb #64c59610
 def doubtful(table: pd.DataFrame) -> pd.Series:
-    "For each row of `pauses`."
+    "Whether each row of `pauses` is far too empty."
     inner = table["place"] == "inner"
     times_usual = table["length"] / max(1e-3, table["length"][inner].quantile(0.8))
     large = (table["fraction"] > 0.25) & (table["expected"] >= 4) & (table["actions"] >= 3)

@@ -17,7 +17,7 @@ from .table import Labels, Row
 from ..sheets import text_sheets
 from ..times import as_number
 
-# %% ../../../nbs/io/labels/via.ipynb #4bb05ef0
+# %% ../../../nbs/io/labels/via.ipynb #2cf0bf3f
 # Where it is, its video, its times, its shape, and its value for each attribute's key
 Mark = tuple[str, str, list[float], Any, JsonObject]
 
@@ -59,7 +59,7 @@ def is_via(source: Source) -> bool:
 
 
 def read_via(source: Source) -> Labels:
-    "A project's JSON."
+    "The labels in a VIA project's JSON."
     project = source.fields
     files = {view: project["file"][str(entry["fid_list"][0])]["fname"] for view, entry in project["view"].items()}
     marks = [
@@ -68,7 +68,7 @@ def read_via(source: Source) -> Labels:
     ]
     return _read_marks(source, marks, project["attribute"], unlabelled=list(files.values()))
 
-# %% ../../../nbs/io/labels/via.ipynb #8e7169d0
+# %% ../../../nbs/io/labels/via.ipynb #99bd2459
 def is_via_csv(text: str) -> bool:
     return "CSV_HEADER = metadata_id" in text[:1_000_000]
 
@@ -85,7 +85,7 @@ def _mark(where: str, cells: Mapping[str, str]) -> Mark:
 
 
 def read_via_csv(source: Source) -> Labels:
-    "Either export."
+    "The labels in either of VIA's CSV exports."
     (sheet,) = text_sheets(source.path, source.text, lambda keys: "file_list" in keys)
     marks = []
     for where, cells in zip(sheet.places(), sheet.cells.to_dict("records")):
