@@ -11,7 +11,7 @@ from tcm.core.migrations import migrate
 from tcm.features import Clock, Features, Scaler
 from tcm.frontends.arrays import Arrays
 from tcm.frontends.scalers import scaler_from_config
-from tcm.frontends.skeleton import find_points, unnamed_skeleton
+from tcm.frontends.skeleton import unnamed_skeleton
 from tcm.metrics.frames import paint
 from tcm.recipe.defaults import detector_defaults
 from tcm.recipe.probe import labelled_steps, probe_skill, sample_stretches
@@ -64,13 +64,14 @@ def gaussian(random, n_videos, channels, strength):
 @pytest.mark.parametrize(("axes", "likelihood"), [(2, False), (2, True), (3, False), (3, True)])
 def test_tracked_points_are_found(random, animals, axes, likelihood, lost):
     samples = [tracks(random, animals, axes, likelihood, lost) for _ in range(4)]
-    assert find_points(samples) == list(range(0, samples[0].shape[1], axes + likelihood))
     skeleton = unnamed_skeleton(samples)
-    assert np.shape(skeleton.points) == (animals, 4, 2) and bool(skeleton.confidences) == (likelihood and axes == 2)
+    channels = np.arange(samples[0].shape[1]).reshape(animals, 4, -1)
+    assert skeleton.points == channels[..., :axes].tolist() and bool(skeleton.confidences) == likelihood
 
 
 def test_a_frame_counter_before_the_points(random):
-    assert find_points([np.c_[np.arange(STEPS), tracks(random)] for _ in range(4)]) == [1, 4, 7, 10]
+    skeleton = unnamed_skeleton([np.c_[np.arange(STEPS), tracks(random)] for _ in range(4)])
+    assert skeleton.points == [[[1, 2], [4, 5], [7, 8], [10, 11]]]
 
 
 @pytest.mark.parametrize("channels", [1, 4, 12, 64])
@@ -85,7 +86,7 @@ def test_other_features_are_not_points(random, kind, channels):
         "constant": lambda: np.ones((STEPS, channels)),
         "missing": lambda: np.full((STEPS, channels), np.nan),
     }
-    assert find_points([make[kind]() for _ in range(4)]) == []
+    assert unnamed_skeleton([make[kind]() for _ in range(4)]) is None
 
 
 def test_motion_follows_the_evidence_unless_it_is_given(random):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Footage', 'candidates', 'describe_frontend']
 
-# %% ../../nbs/frontends/choice.ipynb #aa303c37
+# %% ../../nbs/frontends/choice.ipynb #7c095aa0
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -27,12 +27,11 @@ from .frozen import Frozen
 from .learned import FOR_FEATURES, Learned
 from .poses import Poses
 from .scene import draw_moments, input_statistics, moving_region, read_moments
-from .skeleton import named_skeleton, unnamed_skeleton
+from .skeleton import find_skeleton
 from .steps import StepReader
 from ..io.dataset import Dataset
 from ..io.labels.watched import cut_to, marked_spans, seconds_in, within
 from ..io.pieces import watched_part
-from ..io.pose_files import is_pose
 from ..io.region import Region, place_crop
 from ..io.splits import held_out
 from ..io.study import Study
@@ -41,7 +40,7 @@ from ..io.video import EXTRACTION_RATE, choose_tones
 from ..metrics.frames import paint
 from ..recipe.probe import sample_stretches
 
-# %% ../../nbs/frontends/choice.ipynb #8e7cd78e
+# %% ../../nbs/frontends/choice.ipynb #c09893f1
 def _extracted(study: Study, features: Any) -> Frozen | None:
     "The front end of features that carry their extractor's identity."
     examples = {features.sidecars[name].get("extractor"): name for name in features}
@@ -72,8 +71,7 @@ def _for_arrays(study: Study, overrides: Overrides, previous: Frontend | None) -
     if not previous and overrides.get("motion", True):
         watched = watched_part(Dataset(study.labels.table, study.features, ""))
         samples = [stretch.values for _, stretch in sample_stretches(watched.inputs.subset(watched.videos("train")))]
-        columns = study.layout.columns
-        skeleton = named_skeleton(columns, samples) if is_pose(columns) else unnamed_skeleton(samples)
+        skeleton = find_skeleton(study.layout.columns, samples, overrides.get("third"))
     if skeleton and overrides.get("motion", True):
         return Poses(layout=study.layout, skeleton=skeleton)
     return Arrays(layout=study.layout)

@@ -39,7 +39,7 @@ class ExchangedBatches(WindowBatches):
         scaler: Any = self.framing.scaler
         return scaler.exchange(values, int(random.integers(len(scaler.skeleton.points)))), mask, segments
 
-# %% ../../nbs/frontends/poses.ipynb #bdcbdc84
+# %% ../../nbs/frontends/poses.ipynb #08daa450
 class Poses(Frontend):
     "Tracks of one or more animals."
 
@@ -50,15 +50,17 @@ class Poses(Frontend):
         return open_array(self, source, reading)
 
     def find_missing(self, features: Features) -> Features:
-        if is_pose(self.layout.columns):  # the file names its animals
+        columns = self.layout.columns
+        if is_pose(columns) and not columns[-1].endswith("/third"):  # the reader has blanked the lost points
             return super().find_missing(features)
         return with_missing(features, np.isnan(self.skeleton.positions(features.values)[..., 0]).all(axis=2))
 
     def new_scaler(self, dataset: "Dataset", overrides: Overrides) -> BodyScaler:
-        animals, points, _ = np.shape(self.skeleton.points)
+        animals, points, axes = np.shape(self.skeleton.points)
         log.info(
-            f"Pose features are on, for {counted(animals, 'animal')} of {counted(points, 'tracked point')}. "
-            "The setting motion=False turns them off."
+            f"Pose features are on, for {counted(animals, 'animal')} of {counted(points, 'tracked point')} "
+            f"in {axes}-D, {'with' if self.skeleton.confidences else 'without'} confidences, and with "
+            f"{counted(len(self.skeleton.others), 'other channel')} kept. The setting motion=False turns them off."
         )
         tracks, segments = dataset.inputs.subset(dataset.videos("train")), dataset.labelled("train")
         stretches, lengths = sample_stretches(tracks), segments["end"] - segments["start"]

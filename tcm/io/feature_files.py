@@ -6,7 +6,7 @@
 __all__ = ['FEATURE_SUFFIXES', 'ClockOf', 'as_array', 'Source', 'InMemory', 'feature_fingerprint', 'find_sources', 'put_in_order',
            'fixed_rate', 'Shelved', 'FeatureSet']
 
-# %% ../../nbs/io/feature_files.ipynb #e1260c34
+# %% ../../nbs/io/feature_files.ipynb #03490ab0
 import copy
 import hashlib
 import json
@@ -34,7 +34,7 @@ from ..core.files import FORMAT_VERSION, Paths, as_paths, check_version, find_fi
 from ..features import Clock, Features
 from .feature_tables import Headers, Selection, Stored, frame_cells, holds_labels, read_cells, table_features
 from .names import tracked_video
-from .pose_files import array_tracks, holds_tracks, is_pose, line_up, read_tracks, table_tracks
+from .pose_files import array_tracks, holds_tracks, is_pose, line_up, match_array, read_tracks, table_tracks
 from .sheets import read_text
 from .unread import UNKNOWN_FORMAT, note_unread
 
@@ -310,7 +310,7 @@ def _find_axes(
     upright = all(shape[1] == channels for shape in shapes if channels in shape)  # then a square array is too
     return channels, 0 if upright else None
 
-# %% ../../nbs/io/feature_files.ipynb #f5115e44
+# %% ../../nbs/io/feature_files.ipynb #9cb8fa67
 def _are_named(columns: Sequence[str]) -> bool:
     return any(name != str(number) for number, name in enumerate(columns))
 
@@ -326,6 +326,8 @@ def put_in_order(stored: Stored, expected: list[str]) -> None:
             "one is read as tracked points, and one as a plain table."
         )
     if is_pose(own):
+        if own[0] == "0/0/x":  # its points have only their places for names
+            match_array(stored, expected)
         line_up(stored, expected)
     elif _are_named(expected) and _are_named(own):
         if lacking := Counter(expected) - Counter(own):

@@ -18,7 +18,7 @@ from .footage import LONGEST_LOSS
 from .labels.watched import Spans, complement, union
 from .pose_files import is_pose
 
-# %% ../../nbs/io/missing.ipynb #fec20f65
+# %% ../../nbs/io/missing.ipynb #5e0be6c0
 def lost_animals(values: np.ndarray, columns: Sequence[str] = ()) -> np.ndarray:
     "`(steps, animals)` flags for `(steps, channels)` values. Features that are no tracker's count as one animal."
     if not is_pose(columns):
@@ -27,7 +27,7 @@ def lost_animals(values: np.ndarray, columns: Sequence[str] = ()) -> np.ndarray:
         return lost[:, None]
     channels = defaultdict(list)
     for channel, name in enumerate(columns):
-        if not name.endswith("/confidence"):
+        if not name.endswith(("/confidence", "/third")):
             channels[name.split("/")[0]].append(channel)
     if len(channels) > 1:
         channels.pop("single", None)  # DeepLabCut's name for the things that belong to no animal

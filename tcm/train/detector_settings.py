@@ -20,7 +20,7 @@ from ..mcmnet import MCMNet
 from .loop import Schedule
 from ..windows import Augmentation
 
-# %% ../../nbs/train/detector_settings.ipynb #b5dd3498
+# %% ../../nbs/train/detector_settings.ipynb #14c947c5
 class Windows(Part):
     "How features become the model's input, and how much of it makes an epoch."
 
@@ -30,6 +30,7 @@ class Windows(Part):
     resize: bool = setting(False, "Resize each video to one window")
     updates_per_epoch: int = setting(..., "How long an epoch is", ge=1, le=10**7)
     motion: bool = setting(..., "Turn tracked points into speeds and distances")
+    third: Literal["depth", "confidence"] | None = setting(None, "What follows a point's x and y, if that is in doubt")
     in_picture: bool | None = setting(
         None, "Also give their place and direction in the picture; `none` if a class needs them"
     )
