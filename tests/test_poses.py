@@ -1,6 +1,7 @@
 "Pose files as trackers write them, and the same animals filmed in another way. All tracks are generated."
 
 import json
+import logging
 import os
 import pickle
 from dataclasses import asdict
@@ -13,10 +14,11 @@ from helpers import SMALL_DETECTOR
 
 from tcm.core.errors import InputError
 from tcm.frontends.scalers import scaler_from_config
+from tcm.frontends.skeleton import find_skeleton
 from tcm.io.dataset import check
 from tcm.io.feature_files import FeatureSet, fixed_rate
-from tcm.io.inputs import find_inputs
-from tcm.train.detector import train_detector
+from tcm.io.inputs import Reading, find_inputs
+from tcm.train.detector import detector_learner, train_detector
 
 SCORER, ANIMALS, POINTS = "DLC_resnet50_pensJan1shuffle1_1000", ["hen", "cock"], ["beak", "back", "tail"]
 STARTS = np.arange(4, 56, 9)
@@ -147,9 +149,9 @@ def test_animals_that_were_never_tracked_are_refused(tmp_path):
     assert FeatureSet.open(tmp_path / "pen.h5", rate=5).durations() == {"pen": 60}
 
 
-@pytest.mark.parametrize("shape, kind", [((1, 300, 17, 2), float), ((300, 24, 32, 3), np.uint8)])
+@pytest.mark.parametrize("shape, kind", [((1, 300, 17, 2), float), ((300, 24, 32, 3), np.uint8), ((300, 8, 4), float)])
 def test_arrays_of_other_layouts_are_refused(tmp_path, shape, kind):
-    np.save(tmp_path / "pen.npy", np.ones(shape, kind))
+    np.save(tmp_path / "pen.npy", np.full(shape, 9, kind))
     with pytest.raises(InputError, match="not a format that tcm reads"):
         FeatureSet.open(tmp_path, rate=5)
 
@@ -243,3 +245,115 @@ def test_any_count_of_animals_and_points_with_some_never_seen(tmp_path, shape):
         frame.iloc[:, :lost] = np.nan
         scored = np.isfinite(detector.frame_scores(frame, rate=5)["video"])
         assert (scored == (lost < 3 * shape[1])).all(axis=None)  # time in which a whole animal is lost is missing
+
+
+def joints(count=6):
+    "`(frames, points, 3)` in metres: a wandering hand, whose points keep their places on it."
+    random = np.random.default_rng(0)
+    centre = np.sin(random.normal(size=(1500, 1, 3)).cumsum(axis=0) / 15)
+    return random.normal(centre + random.uniform(-0.1, 0.1, (count, 3)), 0.005)
+
+
+def noise(*shape):
+    return np.random.default_rng(1).uniform(0.2, 1, (1500, *shape))
+
+
+def skeleton_of(inputs, third=None):
+    read = FeatureSet(find_inputs(inputs), fixed_rate(5), time_axis=0)
+    return find_skeleton(read.columns, [own.values for own in read.values()], third)
+
+
+ARRAYS = {  # The values, the points' shape, and whether they have confidences
+    "2-D": (joints()[..., :2], (1, 6, 2), False),
+    "3-D": (joints(), (1, 6, 3), False),
+    "3-D, in front of the camera": (joints() / 5 + [0, 2, 0.4], (1, 6, 3), False),
+    "pixels and a confidence": (np.dstack([200 + 100 * joints()[..., :2], noise(6)]), (1, 6, 2), True),
+    "3-D and a confidence": (np.dstack([joints(), noise(6)]), (1, 6, 3), True),
+    "3-D and an unused visibility": (np.dstack([joints(), 0 * noise(6)]), (1, 6, 3), False),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_points_are_read_alike_by_shape_and_as_plain_columns(name):
+    values, shape, has_confidences = ARRAYS[name]
+    channels = np.arange(values[0].size).reshape(1, 6, -1)
+    for given in (np.random.default_rng(0).permutation(values), values.reshape(1500, -1)):
+        skeleton = skeleton_of({"hand": given})
+        assert skeleton.points == channels[..., : shape[2]].tolist() and not skeleton.others
+        assert bool(skeleton.confidences) == has_confidences
+    assert np.shape(skeleton_of({"hand": values.reshape(1500, 2, 3, -1)}).points) == (2, 3, shape[2])
+
+
+@pytest.mark.parametrize("before, after", [(0, 0), (1, 0), (2, 40)])
+@pytest.mark.parametrize("between", [0, 4])
+def test_other_columns_are_kept_beside_plain_points(before, between, after):
+    drifting = (noise(6 * between + before + after) - 0.6).cumsum(axis=0) / 10
+    first, middle, last = np.split(drifting, [before, before + 6 * between], axis=1)
+    values = np.hstack([first, np.dstack([joints(), middle.reshape(1500, 6, between)]).reshape(1500, -1), last])
+    skeleton = skeleton_of({"hand": values})
+    np.testing.assert_allclose(skeleton.positions(values)[:, 0], joints(), atol=1e-6)
+    assert len(skeleton.others) == drifting.shape[1]
+
+
+@pytest.mark.parametrize("header", ["j{n}_{axis}", "j{n}.{axis}", "{axis}_j{n}", "{axis}{n}", "Joint {n} {AXIS} (mm)"])
+def test_headers_declare_points_in_any_order(tmp_path, header):
+    values = np.dstack([joints(), noise(6)])
+    names = [
+        header.format(n=n, axis=axis, AXIS=axis.upper()) for n in range(6) for axis in ("x", "y", "z", "visibility")
+    ]
+    others = ["speed", "acc_x", "acc_y", "acc_z", "j0_qx", "j0_qy", "j0_qz", "j0_qw"]
+    table = pd.DataFrame(np.hstack([values.reshape(1500, -1), noise(8)]), columns=names + others)
+    table = table.sample(frac=1, axis=1, random_state=0)[:50]
+    table.to_csv(tmp_path / "hand.csv", index=False)
+    skeleton = skeleton_of(tmp_path)
+    found = table.columns.to_numpy()[np.dstack([skeleton.points, skeleton.confidences])]
+    assert sorted(found.reshape(6, 4).tolist()) == np.reshape(names, (6, 4)).tolist()
+    assert sorted(table.columns[skeleton.others]) == sorted(others)
+
+
+def test_sensors_are_no_points_and_hide_none():
+    names = [f"{place}_{kind}_{axis}" for place in ("hip", "arm", "leg") for kind in ("acc", "gyro") for axis in "xyz"]
+    sensors = pd.DataFrame(joints().reshape(1500, -1), columns=names)
+    assert skeleton_of({"hand": sensors}) is None
+    both = sensors.join(pd.DataFrame(joints(4).reshape(1500, -1)).add_prefix("f"))
+    assert skeleton_of({"hand": both}).points == np.arange(18, 30).reshape(1, 4, 3).tolist()
+
+
+def test_what_is_not_taken_for_points_is_said(caplog):
+    with caplog.at_level(logging.INFO, "tcm"):
+        assert skeleton_of({"hand": joints().swapaxes(1, 2).reshape(1500, -1)}) is None  # all the x's come first
+        assert skeleton_of({"maps": noise(128, 2, 2)}) is None
+    assert "18 channels move together" in caplog.text and "feature maps" in caplog.text
+
+
+def test_a_third_value_in_doubt_is_asked_about(caplog):
+    values = np.dstack([0.5 + joints()[..., :2] / 3, noise(6)])[:300]
+    values[100:200, :, 2] = 0.05
+    labels = pd.DataFrame({"video": "pen", "label": "dash", "start": STARTS, "end": STARTS + 3})
+    with pytest.raises(InputError, match="third=depth or --set third=confidence"):
+        detector_learner({"pen": values}, labels, rate=5, validation=0)
+    for third, said, missing in [("depth", "3-D, without", []), ("confidence", "2-D, with conf", [[20, 40]])]:
+        with caplog.at_level(logging.INFO, "tcm"):
+            learn = detector_learner({"pen": values}, labels, rate=5, validation=0, third=third, **SMALL_DETECTOR)
+        frontend = learn.dataset.frontend
+        opened = frontend.open(find_inputs({"new": values})["new"], Reading())
+        assert said in caplog.text and frontend.find_missing(opened).missing == missing
+
+
+def test_one_array_settles_the_doubt_of_the_others():
+    in_doubt = 0.5 + joints() / 3
+    for inputs in ({"a": in_doubt, "b": joints()}, {"a": joints(), "b": in_doubt}):
+        assert np.shape(skeleton_of(inputs).points) == (1, 6, 3)
+
+
+def test_arrays_follow_a_run_or_are_refused():
+    def read(values, axes):
+        columns = [f"0/{point}/{axis}" for point in range(6) for axis in axes]
+        return FeatureSet(find_inputs({"new": values}), fixed_rate(5), columns=columns)["new"].values
+
+    in_doubt = np.full((9, 6, 3), [0.4, 0.6, 0.05])
+    np.testing.assert_allclose(read(in_doubt, "xyz")[0, :3], [0.4, 0.6, 0.05])
+    np.testing.assert_allclose(read(in_doubt, ["x", "y", "confidence"])[0, :3], [np.nan, np.nan, 0.05])
+    for values in (joints(7), joints(5), joints()[..., :2], ARRAYS["pixels and a confidence"][0]):
+        with pytest.raises(InputError, match=r"the other files have 6 of \(x, y, z\)"):
+            read(values, "xyz")

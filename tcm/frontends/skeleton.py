@@ -54,23 +54,23 @@ def follow_another(points: np.ndarray, mismatch: np.ndarray) -> np.ndarray:
     within = np.min([mismatch[first, second] for first, second in combinations(points.T, 2)], axis=0)
     return np.isin(partners, xs) & (mismatch[points, theirs].max(axis=1) < within.clip(max=1) - 0.3)
 
-# %% ../../nbs/frontends/skeleton.ipynb #abac60a7
-def best_run(lattice: np.ndarray, ranges: np.ndarray, mismatch: np.ndarray) -> np.ndarray:
-    "The consecutive rows of a `(places, axes)` lattice of channels that behave as points."
+# %% ../../nbs/frontends/skeleton.ipynb #03f8585b
+def best_run(lattice: np.ndarray, ranges: np.ndarray, mismatch: np.ndarray) -> tuple[np.ndarray, int]:
+    "The consecutive rows of a `(places, axes)` lattice that behave as points, and their count before any joined."
     plausible = ranges[lattice].max(axis=1) < 8 * ranges[lattice].min(axis=1)
     passed = plausible & follow_another(lattice, mismatch)
     totals = np.r_[0, np.where(passed, 1, -1).cumsum()]
     stop = (totals - np.minimum.accumulate(totals)).argmax()
     start = totals[: stop + 1].argmin()
-    if stop - start < 2:
-        return lattice[:0]
+    if (core := stop - start) < 2:
+        return lattice[:0], 0
     nearest = mismatch[lattice[:, None], lattice[start:stop]].max(axis=2).min(axis=1)
     strangers = np.flatnonzero(~plausible | (nearest > 0.95))
     start = strangers[strangers < start].max(initial=-1) + 1
     stop = strangers[strangers >= stop].min(initial=len(lattice))
-    return lattice[start:stop] if passed[start:stop].mean() > 2 / 3 else lattice[:0]
+    return (lattice[start:stop], core) if passed[start:stop].mean() > 2 / 3 else (lattice[:0], 0)
 
-# %% ../../nbs/frontends/skeleton.ipynb #3e6e9620
+# %% ../../nbs/frontends/skeleton.ipynb #3709de7b
 def find_points(ranges: np.ndarray, mismatch: np.ndarray) -> np.ndarray:
     "The `(points, axes)` channels of the best layout. There may be no points."
     channels = len(ranges)
@@ -78,12 +78,13 @@ def find_points(ranges: np.ndarray, mismatch: np.ndarray) -> np.ndarray:
     layouts = [(axes, period, first) for axes in (2, 3) for period in range(axes, 9) for first in range(period)]
     for axes, period, first in layouts:
         lattice = np.arange(first, channels - axes + 1, period)[:, None] + range(axes)
-        run = best_run(lattice, ranges, mismatch)
+        run, core = best_run(lattice, ranges, mismatch)
         if len(run) < np.clip(channels / 2 / period, 2, 4):
             continue
         apart = np.median(mismatch[run[:-1], run[1:]].max(axis=1))
-        if apart < 0.8 and run.size - apart > best + 0.2:  # on a near tie, x comes first
-            best, points = run.size - apart, run
+        score = axes * core + run.size / 4 - apart  # a point that only joined may have done so by chance
+        if apart < 0.8 and score > best + 0.2:  # on a near tie, x comes first
+            best, points = score, run
     return points
 
 
@@ -115,13 +116,7 @@ def as_skeleton(points: np.ndarray, n_axes: int, samples: Sequence[np.ndarray]) 
     others = np.setdiff1d(range(samples[0].shape[1]), points)
     return Skeleton(animals[..., :n_axes].tolist(), confidences, others=others.tolist())
 
-# %% ../../nbs/frontends/skeleton.ipynb #304d5490
-_DECLARE = (
-    "Pose features are off. To declare points, save arrays of (frames, points, 2 or 3), "
-    "or head the columns nose_x, nose_y and so on."
-)
-
-
+# %% ../../nbs/frontends/skeleton.ipynb #bb482a0e
 def is_depth(points: np.ndarray, samples: Sequence[np.ndarray], third: str | None) -> bool:
     "Whether the last of these `(..., 3)` channels is a depth. `third` is the user's answer."
     values = np.concatenate(samples)[:, points]
@@ -146,7 +141,10 @@ def unnamed_skeleton(samples: Sequence[np.ndarray], third: str | None = None) ->
     if not points.size:
         paired = np.isfinite(ranges) & (np.sort(mismatch)[:, 1] < 0.25)
         if paired.sum() >= max(4, channels / 3):
-            log.info(f"{paired.sum()} channels move together as points do, but in no order that we know. {_DECLARE}")
+            log.info(
+                f"{paired.sum()} channels move together as points do, but in no order that we know, so pose features "
+                "are off. If they are points, save them as (frames, points, 2 or 3), or head them nose_x, nose_y, ..."
+            )
         return None
     after = points[:, -1] + 1
     if after[-1] < channels and after[0] < points[1, 0]:
@@ -156,7 +154,7 @@ def unnamed_skeleton(samples: Sequence[np.ndarray], third: str | None = None) ->
     n_axes = 2 + is_depth(points, samples, third) if points.shape[1] == 3 else min(3, points.shape[1])
     return as_skeleton(points, n_axes, samples)
 
-# %% ../../nbs/frontends/skeleton.ipynb #c9ba8770
+# %% ../../nbs/frontends/skeleton.ipynb #4951ec1e
 _AXIS = re.compile("w|likelihood|conf(idence)?|score|vis(ibility)?|prob(ability)?|p|c")  # Besides x, y and z
 _UNIT = re.compile("px|pixels?|[cm]?m|pos(ition)?")
 _NO_POINT = re.compile(
@@ -183,7 +181,7 @@ def headed_skeleton(things: dict[str, dict[str, int]], samples: Sequence[np.ndar
     points = [own for thing, own in things.items() if "w" not in own and not _NO_POINT.search(thing)]
     if len(points) < 2:
         if points:
-            log.info(f"The headers name only one point. {_DECLARE}")
+            log.info("The headers name only one point, so it is read as plain channels. Pose features need two.")
         return None
     has_depth = mode("z" in own for own in points)
     points = [own for own in points if ("z" in own) == has_depth]
@@ -210,12 +208,15 @@ def named_skeleton(columns: Sequence[str], samples: Sequence[np.ndarray], third:
     lost_below = 0 if axis == "confidence" else LOST
     return Skeleton(animals[..., :n_axes].tolist(), confidences, landmarks=landmarks, lost_below=lost_below)
 
-# %% ../../nbs/frontends/skeleton.ipynb #16788773
+# %% ../../nbs/frontends/skeleton.ipynb #3f230a8f
 def find_skeleton(columns: Sequence[str], samples: Sequence[np.ndarray], third: str | None = None) -> Skeleton | None:
     "The skeleton of the training `samples`, if they are poses. `third` is the setting of that name."
     if not is_pose(columns):
         things = headed_axes(columns)
-        return headed_skeleton(things, samples) if things else unnamed_skeleton(samples, third)
+        headed = [channel for own in things.values() for channel in own.values()]
+        is_headed = np.isin(range(samples[0].shape[1]), headed)  # two sensors may move together, as points do
+        rest = [np.where(is_headed, np.nan, sample) for sample in samples]
+        return headed_skeleton(things, samples) or unnamed_skeleton(rest, third)
     count = sum(name.endswith("/x") for name in columns)
     if count > 1000 or count % 256 == 0:
         log.warning(
