@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
-           'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root', 'reads_labels',
-           'parse_settings', 'describe_agreement', 'describe_scores', 'describe_problems', 'describe_check',
-           'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command', 'extract_command',
-           'report_command', 'summarise_command', 'train_clips_command', 'classify_command', 'export_command', 'main']
+           'Effort', 'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root',
+           'reads_labels', 'parse_settings', 'describe_agreement', 'describe_scores', 'describe_problems',
+           'describe_check', 'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command',
+           'extract_command', 'report_command', 'summarise_command', 'train_clips_command', 'classify_command',
+           'export_command', 'main']
 
 # %% ../nbs/cli.ipynb #e5b15ef5
 import ast
@@ -32,7 +33,7 @@ from typer import Argument, Option
 
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #22aaae32
+# %% ../nbs/cli.ipynb #c909c36c
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -59,6 +60,9 @@ Crop = Annotated[
 Segments = Annotated[Path | None, Option(help="Labels with times. Their segments of the videos are the clips.")]
 From = Annotated[
     Path | None, Option("--from", help="An earlier run to start from. Its test videos stay out of training.")
+]
+Effort = Annotated[
+    str | None, Option(metavar="quick|normal|best", help="How much time to spend on accuracy. By default, normal.")
 ]
 Epochs = Annotated[int | None, Option(min=1, help="By default, chosen from the data.")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
@@ -331,7 +335,7 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #7bb4883a
+# %% ../nbs/cli.ipynb #022099f0
 def _next_step(run: Path, inputs: Path, has_folds: bool) -> str:
     from tcm.io.dataset import read_truth
 
@@ -364,6 +368,7 @@ def train_command(
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Keep videos that share this, such as an animal, in one fold.")
     ] = None,
+    effort: Effort = None,
     epochs: Epochs = None,
     seed: Seed = 0,
     resume: Resume = False,
@@ -377,7 +382,7 @@ def train_command(
     "Train a detector (MCMNet) on videos or features."
     from tcm.train.detector import train_detector
 
-    chosen = parse_settings(settings, encoder=encoder, crop=crop, epochs=epochs, seed=seed)
+    chosen = parse_settings(settings, encoder=encoder, crop=crop, effort=effort, epochs=epochs, seed=seed)
     backbone = chosen.pop("backbone", backbone)
     chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
     options = replace(options, score_at_once=score)
@@ -388,7 +393,7 @@ def train_command(
 
         print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, device=device)))
 
-# %% ../nbs/cli.ipynb #9f1cd98a
+# %% ../nbs/cli.ipynb #37d08831
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -399,7 +404,7 @@ def detect_command(
     rate: Rate = None,
     everything: Annotated[bool, Option("--all", help="Write the long ranked list, which mAP wants.")] = False,
     threshold: Annotated[
-        float | None, Option(min=0, max=1, help="The lowest score to keep. By default, the run's.")
+        float | None, Option(min=0, max=1, help="The lowest score to keep. By default, the run's own for each class.")
     ] = None,
     frame_scores: Annotated[Path | None, Option(help="A folder for each video's per-frame scores.")] = None,
     proposals: Annotated[bool, Option("--proposals", help="Find segments without naming them, for AR@AN.")] = False,
@@ -541,7 +546,7 @@ def summarise_command(
 
     summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis)
 
-# %% ../nbs/cli.ipynb #0a06ba95
+# %% ../nbs/cli.ipynb #22d5196f
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")
 @reads_labels()
 def train_clips_command(
@@ -551,10 +556,13 @@ def train_clips_command(
     ],
     out: NewRun,
     preset: Annotated[str | None, Option(help="finegym99, sthv1 or kinetics400.")] = None,
-    backbone: Annotated[str | None, Option(help="A timm CNN, or 'small'. By default, chosen from the data.")] = None,
+    backbone: Annotated[
+        str | None, Option(help="A timm CNN, 'small' or 'motion'. By default, chosen from the data.")
+    ] = None,
     segments: Segments = None,
     crop: Crop = None,
     from_run: From = None,
+    effort: Effort = None,
     epochs: Epochs = None,
     seed: Seed = 0,
     resume: Resume = False,
@@ -568,7 +576,7 @@ def train_clips_command(
     "Train a recognizer (DMTNet) on labelled clips."
     from tcm.train.recognizer import train_recognizer
 
-    chosen = parse_settings(settings, backbone=backbone, crop=crop, epochs=epochs, seed=seed)
+    chosen = parse_settings(settings, backbone=backbone, crop=crop, effort=effort, epochs=epochs, seed=seed)
     train_recognizer(
         clips, out, preset, resume, root, options=options, segments=segments, from_run=from_run, device=device, **chosen
     )

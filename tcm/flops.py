@@ -19,9 +19,9 @@ with warnings.catch_warnings():
     from fvcore.nn import FlopCountAnalysis
     from fvcore.nn.jit_handles import get_shape
 
-# %% ../nbs/18_flops.ipynb #72f8a703
-_CHEAP = "add add_ avg_pool2d clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
-_CHEAP += " sigmoid softmax sub sum unflatten div_ expand_as movedim mul_ numpy_T repeat rsub sub_ unfold"
+# %% ../nbs/18_flops.ipynb #2bea418d
+_CHEAP = "add add_ asinh avg_pool2d clone copy_ div gelu index_select lerp lt max_pool2d mean mT mul ones_like pad"
+_CHEAP += " sigmoid softmax sort sub sum unflatten div_ expand_as movedim mul_ numpy_T repeat rsub sub_ unfold"
 
 
 def _attention(inputs: list[Any], outputs: list[Any]) -> int:

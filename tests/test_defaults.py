@@ -1,4 +1,4 @@
-"The settings that the data decide, the probe behind two of them, and what counts as a pose. All data is generated."
+"The settings that the data decide, the probe, and what counts as a pose. All data is generated."
 
 import logging
 from collections.abc import Mapping
@@ -114,10 +114,21 @@ def test_the_probe_reads_nothing_from_wide_noise(random, n_videos, smooth):
     assert abs(skill.mean()) < 0.1
 
 
-@pytest.mark.parametrize(("strength", "dropout"), [(0, 0.4), (0.5, 0.9)])
-def test_heavy_dropout_needs_clear_actions(random, strength, dropout):
-    chosen = detector_defaults(*gaussian(random, 4, 1024, strength), {})
-    assert (chosen["dropout"], chosen["epochs"] * chosen["updates_per_epoch"]) == (dropout, 400)
+def test_the_recipe_does_not_depend_on_how_clear_the_actions_are():
+    faint, clear = (detector_defaults(*gaussian(np.random.default_rng(0), 4, 64, own), {}) for own in (0, 2))
+    assert faint == clear and clear["optimizer"] == "muon"
+
+
+def test_a_few_channels_get_their_speeds(random):
+    widths = [detector_learner(*gaussian(random, 4, channels, 1)).model.in_channels for channels in (6, 64)]
+    assert widths == [12, 64]
+
+
+def test_effort_sets_the_length_and_the_members_unless_they_are_given(random):
+    data = gaussian(random, 4, 8, 1)
+    chosen = [detector_defaults(*data, {"effort": effort}) for effort in ("quick", "normal", "best")]
+    assert [(own["epochs"], own["members"]) for own in chosen] == [(6, 1), (12, 1), (18, 3)]
+    assert detector_defaults(*data, {"effort": "best", "epochs": 2})["epochs"] == 2
 
 
 def test_settings_agree_with_what_is_given(random):

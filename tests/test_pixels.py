@@ -271,7 +271,7 @@ def test_dark_clips_reach_the_network_as_bright_ones_do(tmp_path):
 @pytest.mark.slow
 def test_the_probes_choose_from_the_data(tcm, train, clips, tmp_path):
     said = train(*QUICK).err  # a frame shows the lamp, and no other action
-    frozen, learned = map(float, re.search(r"score ([\d.]+) mAP, and learned features score ([\d.]+)", said).groups())
+    frozen, learned = map(float, re.search(r"([\d.]+) mAP for frozen, ([\d.]+) mAP for learned", said).groups())
     assert frozen == learned or ("Encoder: learned" in said) == (learned > frozen)
     assert not (tmp_path / "run" / Run.CACHE).exists()
     said = tcm("train-clips", clips, "--out", tmp_path / "clip-run")
@@ -281,7 +281,7 @@ def test_the_probes_choose_from_the_data(tcm, train, clips, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("clear", [True, False])
 def test_a_probe_that_nothing_beats_is_kept(tmp_path, monkeypatch, clear):
-    monkeypatch.setattr("tcm.train.recognizer.is_clear", lambda recall: clear)
+    monkeypatch.setattr("tcm.train.recognizer.CLEAR", 0 if clear else 2)
     monkeypatch.setattr("tcm.train.recognizer.TRIAL_UPDATES", 2)
     monkeypatch.setitem(MODEL, "backbone", "resnet18.a1_in1k")
     noise = np.random.default_rng(0).integers(60, size=(12, 2, 32, 32, 3))

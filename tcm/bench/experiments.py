@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'hardware', 'commit', 'run_job', 'measure']
 
-# %% ../../nbs/bench/experiments.ipynb #777099af
+# %% ../../nbs/bench/experiments.ipynb #f230cf14
 import json
 import multiprocessing
 import platform
@@ -26,6 +26,7 @@ import torch
 from .own_run import run_gflops
 from ..core.devices import best_device, has_bfloat16
 from ..core.files import read_config, write_table
+from ..frontends.networks import network_name
 from ..inference.detector import Detector
 from ..inference.evaluate import score_results
 from ..inference.held_out import classify_held_out, scan_held_out
@@ -68,7 +69,7 @@ def commit() -> str:
     )
     return last.strip() + (" (changed)" if changes else "")
 
-# %% ../../nbs/bench/experiments.ipynb #53abf44e
+# %% ../../nbs/bench/experiments.ipynb #d29dd700
 def _detection_scores(job: Job, run: Path, detector: Detector) -> dict[str, Any]:
     results = scan_held_out(run, job.inputs, frames=True)
     segments = score_results(results, "segments")
@@ -90,6 +91,10 @@ def _recognition_scores(job: Job, run: Path) -> dict[str, Any]:
     return accuracies(scores, truth) | {"by_class": by_class.round(1).to_json(), "losses": losses}
 
 
+def _network(config: dict[str, Any]) -> str:
+    return "flow" if config["encoder"]["flow"] else config["pixels"]["encoder"] or "frozen"
+
+
 def run_job(job: Job) -> dict[str, Any]:
     "Train and score one job, and return its record. The run itself is thrown away."
     with tempfile.TemporaryDirectory() as folder:
@@ -108,7 +113,7 @@ def run_job(job: Job) -> dict[str, Any]:
             "seed": job.seed,
             **(_detection_scores(job, run, detector) if job.labels else _recognition_scores(job, run)),
             "train_seconds": seconds,
-            "network": config["model"].get("backbone") or config["pixels"]["encoder"] or "frozen",
+            "network": _network(config) if job.labels else network_name(config["model"]),
             "gflops": run_gflops(run),
             "threads": torch.get_num_threads(),
             "hardware": hardware(),

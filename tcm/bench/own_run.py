@@ -15,16 +15,17 @@ from ..flops import count_flops
 from ..frontends.networks import rebuild
 from ..inference.detector import Detector
 
-# %% ../../nbs/bench/own_run.ipynb #8d37ed57
+# %% ../../nbs/bench/own_run.ipynb #96fc6590
 def run_gflops(run: str | Path) -> float:
     "Billions of multiply-adds for one window of a detector's run, or for one clip of a recognizer's."
     config = Run(run).open("detector", "recognizer")
     if config["kind"] == "recognizer":
         model = rebuild(config["model"])
         size = config["view"]["size"]
-        inputs = [torch.zeros(1, model.n_frames, 3, size, size)]
-    else:
-        detector = Detector.load(run, device="cpu")
-        model = detector.trained  # a learned encoder counts too, though a frozen extractor does not
-        inputs = [*detector.frontend.blank_input(detector.model.in_channels, detector.framing.window).values()]
-    return count_flops(model, *inputs)[""] / 1e9
+        return count_flops(model, torch.zeros(1, model.n_frames, 3, size, size))[""] / 1e9
+    detector = Detector.load(run, device="cpu")
+    first, *others = getattr(detector.model, "members", [detector.model])  # fvcore cannot trace them together
+    channels, window = first.in_channels, detector.framing.window
+    # A learned encoder counts too, though a frozen extractor does not.
+    whole = count_flops(detector.frontend.network(first), *detector.frontend.blank_input(channels, window).values())
+    return (whole[""] + sum(count_flops(other, torch.zeros(1, channels, window))[""] for other in others)) / 1e9

@@ -64,7 +64,7 @@ class RunConfig(Provenance):
         with reading(folder, "a run (its config.json is damaged)"):
             return cls.model_validate(stored)
 
-# %% ../../nbs/core/config.ipynb #3eabbf43
+# %% ../../nbs/core/config.ipynb #7237934a
 class DetectorConfig(RunConfig):
     "What a detector's run stores."
 
@@ -76,4 +76,6 @@ class DetectorConfig(RunConfig):
     step: float | None  # None if each video is resized to one window
     decoding: dict[str, Any]
     threshold: float
+    factors: dict[str, float] = {}  # By which a class's threshold differs
+    members: int = 1  # Models whose outputs are averaged
     ethogram: dict[str, Any] = {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OwnCode', 'for_encoder', 'Frontend', 'VideoFrontend']
 
-# %% ../../nbs/frontends/base.ipynb #3216f390
+# %% ../../nbs/frontends/base.ipynb #490ee997
 import hashlib
 from collections.abc import Collection
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..core.errors import LIMITS, InputError, listing
 from ..core.settings import Overrides
 from ..features import Features, Scaler, with_statistics
-from .scalers import motion_scaler
+from .scalers import MotionScaler
 from ..io.feature_files import Source
 from ..io.inputs import INPUT_SUFFIXES, Layout, Reading
 from ..io.labels.table import COLUMNS
@@ -48,7 +48,7 @@ def for_encoder(overrides: Overrides) -> list[str]:
     owners = overrides.kind.owners()
     return [name for name in overrides if name in ("jitter", "flip") or owners[name][0] == "encoder"]
 
-# %% ../../nbs/frontends/base.ipynb #90c86f2b
+# %% ../../nbs/frontends/base.ipynb #e60e3eac
 class Frontend(BaseModel):
     "How one kind of recording is opened, and learned from."
 
@@ -100,7 +100,7 @@ class Frontend(BaseModel):
     def fit_scaler(self, scaler: Scaler, features: Any, chosen: dict[str, Any]) -> Scaler:
         "`scaler`, with the statistics of the training `features`."
         samples = [stretch.values for _, stretch in sample_stretches(features)]
-        return with_statistics(motion_scaler(samples) if chosen["motion"] else scaler, samples)
+        return with_statistics(MotionScaler(scaler.channels) if chosen["motion"] else scaler, samples)
 
     def built(self, settings: Any) -> Self:
         "A copy with fresh weights, if it has any to learn."

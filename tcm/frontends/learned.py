@@ -88,7 +88,7 @@ class FramesAhead(FrameBatches):
             self.coming = (self.seed, self.epoch, index + 1), ThreadPoolExecutor(1).submit(make, index + 1)
         return batch
 
-# %% ../../nbs/frontends/learned.ipynb #f0453e82
+# %% ../../nbs/frontends/learned.ipynb #8350d4ed
 FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing", "offset", "bias")  # Settings that pictures lack
 
 
@@ -146,7 +146,7 @@ class Learned(VideoFrontend):
         durations = dataset.inputs.subset(dataset.videos("train")).durations()
         side = max(32, round(math.prod(self.reader.size) ** 0.5))
         chosen = pixel_defaults(dataset.labelled("train"), durations, 1 / self.reader.rate, overrides)
-        return chosen | {"encoder": "learn", "frame_size": side}
+        return chosen | {"encoder": "learn", "frame_size": side, "flow": self.arguments.get("flow", False)}
 
     def built(self, settings: Any) -> Self:
         arguments = settings.encoder.model_dump()

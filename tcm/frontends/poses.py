@@ -39,7 +39,7 @@ class ExchangedBatches(WindowBatches):
         scaler: Any = self.framing.scaler
         return scaler.exchange(values, int(random.integers(len(scaler.skeleton.points)))), mask, segments
 
-# %% ../../nbs/frontends/poses.ipynb #08daa450
+# %% ../../nbs/frontends/poses.ipynb #bacfe230
 class Poses(Frontend):
     "Tracks of one or more animals."
 
@@ -76,7 +76,8 @@ class Poses(Frontend):
     def defaults(self, dataset: "Dataset", overrides: Overrides, scaler: Any) -> dict[str, Any]:
         chosen = super().defaults(dataset, overrides.changed(motion=True), scaler)
         stretches = sample_stretches(dataset.inputs.subset(dataset.videos("train")))
-        return chosen | {"exchange": are_alike(scaler, stretches, dataset.labelled("train"), chosen["step"])}
+        exchange = are_alike(scaler, stretches, dataset.labelled("train"), chosen["step"])
+        return chosen | {"dropout": 0.4, "mixing": 0.1, "offset": 0, "bias": 0.4, "balance": 0.25, "exchange": exchange}
 
     def fit_scaler(self, scaler: Any, features: Any, chosen: dict[str, Any]) -> BodyScaler:
         stretches = sample_stretches(features)

@@ -157,7 +157,7 @@ def _results(entries: dict[str, Entry], out: Path, run: Run) -> Results:
     records = {name: entry.record.model_copy(update={"run": identity}) for name, entry in entries.items()}
     return Results(entry_table(entries), records)
 
-# %% ../../nbs/inference/detect.ipynb #ca33dc28
+# %% ../../nbs/inference/detect.ipynb #b216b483
 @on_device
 def detect_files(
     run: str | Path,
@@ -208,9 +208,9 @@ def detect_files(
     if job.rates:
         log.info(f"Read {counted(len(read), 'video')} at {listing(sorted(job.rates), 3)} steps a second.")
     if written:
-        least = detector.threshold if threshold is None else threshold
+        cut = "the run's thresholds" if threshold is None else f"a threshold of {threshold:.2g}"
         count = counted(len(results.found), "detection")
-        log.info(f"Wrote {count}, at a threshold of {least:.2g}, to {listing(written, 3)}.")
+        log.info(f"Wrote {count}, at {cut}, to {listing(written, 3)}.")
         log.info(f"What was looked at is in {record_path(out)}.")
     for note in record_notes(read):
         log.warning(note)

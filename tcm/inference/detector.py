@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Input', 'Finding', 'check_length', 'join', 'Detector']
 
-# %% ../../nbs/inference/detector.ipynb #d772f237
+# %% ../../nbs/inference/detector.ipynb #0fbe2d0a
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -36,8 +36,10 @@ from ..io.missing import visible, visible_parts
 from ..io.results import Record, Results, record_notes
 from ..mcmnet import MCMNet
 from ..recipe.bouts import WEAKEST, find_bouts
+from ..recipe.ensemble import build_model
 from ..recipe.ethogram import Ethogram
 from ..recipe.familiarity import Familiarity
+from ..recipe.thresholds import levelled
 
 # %% ../../nbs/inference/detector.ipynb #3460ce11
 def _scan_part(
@@ -105,7 +107,7 @@ def join(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     "Each video's detections as one table."
     return pd.concat(tables, names=["video"]).reset_index(level=0).reset_index(drop=True)
 
-# %% ../../nbs/inference/detector.ipynb #5979cf5c
+# %% ../../nbs/inference/detector.ipynb #ca5f6607
 @dataclass(frozen=True)
 class Detector:
     "`Detector.load(run).detect(path_or_array)` gives a table of `video, label, start, end, score`."
@@ -118,6 +120,7 @@ class Detector:
     ethogram: Ethogram = Ethogram()
     familiarity: Familiarity | None = None
     frontend: Frontend = field(default_factory=Arrays)
+    factors: Mapping[str, float] = field(default_factory=dict)  # By which a class's threshold differs
 
     @classmethod
     @on_device
@@ -139,7 +142,7 @@ class Detector:
                     f"{run} holds a {name}, which only your code can build: Detector.load(run, model={name})."
                 )
             detector = cls(
-                (model or MCMNet)(**config.model),
+                build_model(model or MCMNet, config.model, config.members),
                 config.classes,
                 Framing(scaler_from_config(config.scaler), config.window, config.step),
                 Decoding(**config.decoding),
@@ -147,6 +150,7 @@ class Detector:
                 Ethogram(**config.ethogram),
                 Familiarity.load(path) if (path := Path(run, Run.FAMILIARITY)).exists() else None,
                 open_frontend(config.frontend, Path(run), OwnCode(model, extractor, encoder, own_frontend(frontend))),
+                config.factors,
             )
         Run(run).load_weights(detector.trained)
         detector.trained.to(best_device())
@@ -192,12 +196,14 @@ class Detector:
     def bouts(self, found: pd.DataFrame, spans: Spans, threshold: float | None = None) -> pd.DataFrame:
         "The default list, from one video's long list and its visible `spans`. With a `threshold`, no bout scores less."
         tables, strict = [], threshold is not None
+        factors = {} if strict else self.factors
+        found = levelled(found, factors)
         for start, end in spans:
             own = found[found["start"].between(start, end, "left")] if len(spans) > 1 else found
             least = threshold or self.threshold
             bouts = find_bouts(_shifted(own, -start), end - start, self.ethogram, least, self.decoding.order, strict)
             tables.append(_shifted(bouts, start))
-        return pd.concat(tables or [_NO_ROWS], ignore_index=True)
+        return levelled(pd.concat(tables or [_NO_ROWS], ignore_index=True), factors, power=1)
 
     def find(
         self, given: Features, threshold: float | None = None, frames: bool = False, class_free: bool = False
@@ -207,6 +213,7 @@ class Detector:
         floor = least
         if threshold is None and not class_free:  # weaker detections may fill the gaps between bouts
             floor = 0 if self.ethogram.covers_all else least * (WEAKEST if any(self.ethogram.busy) else 1)
+            floor *= min([1, *self.factors.values()])
         prepared = self.framing.scaler.prepare(given)
         found, scores = self.scan(given, floor, class_free, frames, prepared)
         if threshold != 0 and not class_free:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scan_pieces', 'val_map', 'calibrate', 'save_familiarity']
 
-# %% ../../nbs/train/calibration.ipynb #de348899
+# %% ../../nbs/train/calibration.ipynb #0c1feac6
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -14,13 +14,13 @@ from typing import Any
 import pandas as pd
 
 from ..core.devices import shared_map
-from ..core.errors import log
+from ..core.errors import listing, log
 from ..core.run import Run
 from ..inference.detector import Detector, join
 from ..io.dataset import Dataset
 from ..metrics.segments import segment_ap
 from ..recipe.familiarity import Familiarity, random_basis, sample_windows
-from ..recipe.thresholds import choose_threshold
+from ..recipe.thresholds import choose_threshold, class_factors
 
 # %% ../../nbs/train/calibration.ipynb #3dc2d717
 def scan_pieces(
@@ -43,9 +43,9 @@ def val_map(detector: Detector, dataset: Dataset) -> float:
     "Segment mAP on the `val` videos."
     return float(segment_ap(dataset.labelled("val"), _detect(detector, dataset, dataset.videos("val"))).mean(axis=None))
 
-# %% ../../nbs/train/calibration.ipynb #73a72a2d
+# %% ../../nbs/train/calibration.ipynb #9975356a
 def calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
-    "The `threshold` and the `decoding` for the run's config."
+    "The `threshold`, `factors` and `decoding` for the run's config."
     split = "val" if len(dataset.labelled("val")) else "train"
     if detector.decoding.search_exponent and split == "val":
         decodings = [detector.decoding.model_copy(update={"exponent": power}) for power in (0.5, 0.25, 0.75, 0.0, 1.0)]
@@ -55,9 +55,12 @@ def calibrate(detector: Detector, dataset: Dataset) -> dict[str, Any]:
     videos = videos[:: 1 + max(len(videos) // 100, int(n_steps / 20_000))]  # a sample is enough
     if not truth["video"].isin(videos).any():
         videos.append(truth["video"].iloc[0])
-    threshold = choose_threshold(truth[truth["video"].isin(videos)], _detect(detector, dataset, videos, floor=0.02))
-    log.info(f"Chose a threshold of {threshold:g} on the {split} videos.")
-    return {"threshold": threshold, "decoding": detector.decoding.model_dump()}
+    truth, found = truth[truth["video"].isin(videos)], _detect(detector, dataset, videos, floor=0.02)
+    threshold = choose_threshold(truth, found)
+    factors = class_factors(truth, found, threshold)
+    lower = f", and lower ones for {listing(factors)}" if factors else ""
+    log.info(f"Chose a threshold of {threshold:g} on the {split} videos{lower}.")
+    return {"threshold": threshold, "factors": factors, "decoding": detector.decoding.model_dump()}
 
 # %% ../../nbs/train/calibration.ipynb #33d2a3d5
 def save_familiarity(detector: Detector, dataset: Dataset, run: Run) -> None:

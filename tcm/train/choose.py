@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['choose_frontend']
 
-# %% ../../nbs/train/choose.ipynb #c00c7779
+# %% ../../nbs/train/choose.ipynb #ad122da6
 from ..core.errors import log
 from ..frontends.base import Frontend, OwnCode
-from ..frontends.choice import Footage, candidates, describe_frontend
+from ..frontends.choice import Footage, candidates, describe_frontend, frontend_name
 from ..io.study import Study, Workspace
 from .learner import Plan, build_learner
 
-# %% ../../nbs/train/choose.ipynb #7a96c616
+# %% ../../nbs/train/choose.ipynb #4173d3af
 def _trial(study: Study, frontend: Frontend, plan: Plan, workspace: Workspace) -> float:
     "The mAP on the `val` videos after a brief training."
     most = {"epochs": 6, "updates_per_epoch": 50}
@@ -29,13 +29,11 @@ def choose_frontend(
     "How to read the study. The `previous` front end, of a resumed or an earlier run, is reused."
     chosen, *others = possible = candidates(study, plan.overrides, own, previous)
     if others:
-        log.info("Neither kind of encoder is clearly better, so each gets a short trial.")
+        log.info("No kind of encoder is clearly the best, so each gets a short trial.")
         part = study.part(Footage(study).trial_splits())
         scores = [_trial(part, frontend, plan, workspace) for frontend in possible]
-        told = ", and ".join(
-            f"{frontend.kind} features score {score:.1f} mAP" for frontend, score in zip(possible, scores)
-        )
-        log.info(f"On held-out training videos, {told}.")
+        told = (f"{score:.1f} mAP for {frontend_name(frontend)}" for frontend, score in zip(possible, scores))
+        log.info(f"On training videos of other scenes: {', '.join(told)}.")
         chosen = possible[scores.index(max(scores))]
     describe_frontend(chosen)
     return chosen

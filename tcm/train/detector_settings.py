@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncoderSettings', 'Windows', 'Recipe', 'Pixels', 'DetectorSettings']
 
-# %% ../../nbs/train/detector_settings.ipynb #3ab22100
+# %% ../../nbs/train/detector_settings.ipynb #133cb1fa
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, create_model
@@ -17,10 +17,11 @@ from ..encoder import Encoder
 from ..inference.decode import Decoding
 from ..io.region import Crop
 from ..mcmnet import MCMNet
+from ..recipe.defaults import Effort
 from .loop import Schedule
 from ..windows import Augmentation
 
-# %% ../../nbs/train/detector_settings.ipynb #14c947c5
+# %% ../../nbs/train/detector_settings.ipynb #d8e986bd
 class Windows(Part):
     "How features become the model's input, and how much of it makes an epoch."
 
@@ -29,7 +30,7 @@ class Windows(Part):
     window: int = setting(..., "Model steps in a window", ge=4, le=4096)
     resize: bool = setting(False, "Resize each video to one window")
     updates_per_epoch: int = setting(..., "How long an epoch is", ge=1, le=10**7)
-    motion: bool = setting(..., "Turn tracked points into speeds and distances")
+    motion: bool = setting(..., "Turn tracked points into speeds and distances, or give other channels their speeds")
     third: Literal["depth", "confidence"] | None = setting(None, "What follows a point's x and y, if that is in doubt")
     in_picture: bool | None = setting(
         None, "Also give their place and direction in the picture; `none` if a class needs them"
@@ -40,6 +41,8 @@ class Recipe(Part):
     "Choices that stand for several others."
 
     size: Literal["default", "paper"] = setting("default", "`paper` for the paper's widths, depths and anchors")
+    effort: Effort = setting("normal", "`quick`, `normal` or `best`: how much time to spend on accuracy")
+    members: int = setting(1, "Models to train, whose outputs are averaged", ge=1, le=16)
     weigh_brief: bool = setting(True, "Give classes of brief actions more weight in the loss")
     class_weights: tuple[PositiveFloat, ...] = setting(..., "Each class's weight in the loss, in sorted order")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['can_start_folds', 'divide', 'Scanned', 'cross_validate']
 
-# %% ../../nbs/train/folds.ipynb #d05ed4ae
+# %% ../../nbs/train/folds.ipynb #21bf6fcc
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from ..io.folds import plan_folds, restricted
 from ..io.pieces import prepared_part, watched_part
 from ..metrics.frames import frame_ap
 from ..metrics.protocols import fair_videos
-from ..recipe.thresholds import choose_threshold
+from ..recipe.thresholds import choose_threshold, class_factors
 from .calibration import scan_pieces
 from .earlier import Earlier
 from .fit import fit
@@ -77,7 +77,7 @@ def _train_fold(dataset: Dataset, plan: Plan, stretches: pd.DataFrame, folder: P
         run.load_weights(learn.detector.trained)
     return learn.detector
 
-# %% ../../nbs/train/folds.ipynb #8395e4a0
+# %% ../../nbs/train/folds.ipynb #651f1b2f
 class Scanned(NamedTuple):
     "A piece, as its fold's model saw it. Times count from the piece's own start."
 
@@ -95,7 +95,6 @@ class Scanned(NamedTuple):
 
 def _fold(dataset: Dataset, plan: Plan, division: pd.DataFrame, fold: int, folder: Path) -> list[Scanned]:
     "Train without one fold, and detect in it."
-    log.info(f"Fold {fold} of {division['fold'].max()}.")
     detector = _train_fold(dataset, plan, division[division["fold"] != fold], folder / f"fold-{fold}")
     held = prepared_part(restricted(dataset, division[division["fold"] == fold]), detector.framing.scaler)
     pieces, truth, scanned = held.inputs, held.labelled("train"), []
@@ -104,22 +103,20 @@ def _fold(dataset: Dataset, plan: Plan, division: pd.DataFrame, fold: int, folde
         scanned.append(Scanned(detector, own, found, frames, pieces.durations()[name], place, pieces.shifts[name]))
     return scanned
 
-# %% ../../nbs/train/folds.ipynb #25493f1d
+# %% ../../nbs/train/folds.ipynb #c3c9b1c8
 def cross_validate(dataset: Dataset, plan: Plan, division: pd.DataFrame, run: Run) -> dict[str, Any]:
     "Write the out-of-fold detections into `run`, and return what they add to its config."
-    pieces = [
-        piece
-        for fold in sorted(set(division["fold"]) - {0})
-        for piece in _fold(dataset, plan, division, fold, run.folder / Run.CACHE)
-    ]
+    pieces = []
+    for fold in sorted(set(division["fold"]) - {0}):
+        log.info(f"Fold {fold} of {division['fold'].max()}.")
+        pieces += _fold(dataset, plan, division, fold, run.folder / Run.CACHE)
     truth = pd.concat([piece.truth.assign(video=n) for n, piece in enumerate(pieces)])
-    threshold = choose_threshold(
-        truth, pd.concat([piece.found.assign(video=n) for n, piece in enumerate(pieces)]), True
-    )
+    found = pd.concat([piece.found.assign(video=n) for n, piece in enumerate(pieces)])
+    threshold = choose_threshold(truth, found, out_of_fold=True)
+    decision: dict[str, Any] = {"threshold": threshold, "factors": class_factors(truth, found, threshold)}
     log.info(f"Chose a threshold of {threshold:g} on the out-of-fold detections.")
     bouts = [
-        replace(piece.detector, threshold=threshold).bouts(piece.found, np.array([[0, piece.duration]]))
-        for piece in pieces
+        replace(piece.detector, **decision).bouts(piece.found, np.array([[0, piece.duration]])) for piece in pieces
     ]
     for name, tables in {"detections": [piece.found for piece in pieces], "bouts": bouts}.items():
         table = pd.concat([piece.in_video(rows) for piece, rows in zip(pieces, tables)]).sort_values(["video", "start"])
@@ -130,4 +127,4 @@ def cross_validate(dataset: Dataset, plan: Plan, division: pd.DataFrame, run: Ru
     frame_map = frame_ap(truth[truth["video"].isin(list(scores))], scores).mean()  # type: ignore[arg-type]
     held_out = division[division["fold"] > 0].to_numpy().tolist()
     folds = Folds(plan=held_out, frame_map=None if pd.isna(frame_map) else float(frame_map))
-    return {"threshold": threshold, "folds": folds}
+    return decision | {"folds": folds}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'choose_settings', 'window_batches', 'DetectorLearner', 'build_learner']
 
-# %% ../../nbs/train/learner.ipynb #ed587831
+# %% ../../nbs/train/learner.ipynb #e6e17b4f
 import math
 import os
 from collections.abc import Mapping
@@ -28,10 +28,11 @@ from ..io.pieces import prepared_part, watched_part
 from ..losses import DetectionLoss
 from ..mcmnet import PAPER_SIZE, MCMNet
 from ..norm_location import anchor_grid
+from ..recipe.ensemble import build_model
 from ..recipe.ethogram import find_ethogram
 from .calibration import calibrate, save_familiarity, val_map
 from .detector_settings import Pixels
-from .earlier import Earlier, detector_keeps, effort, new_actions
+from .earlier import Earlier, detector_keeps, new_actions, new_share
 from .fit import RunLearner
 from .loop import ValueMetric
 from ..windows import Augmentation, Placer, WindowBatches
@@ -55,7 +56,7 @@ def _kept(plan: Plan, saved: dict[str, Any]) -> tuple[dict[str, Any], Scaler | N
         return detector_keeps(plan.earlier, plan.overrides), scaler_from_config(plan.earlier.config["scaler"])
     return {}, None
 
-# %% ../../nbs/train/learner.ipynb #686b3155
+# %% ../../nbs/train/learner.ipynb #9e9ac70a
 def choose_settings(whole: Dataset, plan: Plan, saved: dict[str, Any]) -> tuple[Any, Framing, Dataset]:
     "The settings, how windows are cut, and the dataset to cut them from. `saved` is a resumed run's config."
     frontend, watched = whole.frontend, watched_part(whole)
@@ -69,7 +70,7 @@ def choose_settings(whole: Dataset, plan: Plan, saved: dict[str, Any]) -> tuple[
     chosen = frontend.defaults(dataset, overrides, scaler)
     if overrides.get("size") == "paper":
         chosen |= PAPER_SIZE | {"learning_rate": 2e-3}
-    part = effort(plan.earlier.actions, whole.labelled("train")) if plan.earlier else 1
+    part = new_share(plan.earlier.actions, whole.labelled("train")) if plan.earlier else 1
     chosen["epochs"] = max(1, round(part * chosen["epochs"]))
     chosen["learning_rate"] *= round(part ** (2 / 3), 1)
     chosen |= {**overrides.changed(without=["encoder"]), **kept}
@@ -80,7 +81,7 @@ def choose_settings(whole: Dataset, plan: Plan, saved: dict[str, Any]) -> tuple[
     windows = settings.windows
     return settings, Framing(scaler, windows.window, None if windows.resize else windows.step), dataset
 
-# %% ../../nbs/train/learner.ipynb #8668c313
+# %% ../../nbs/train/learner.ipynb #d9afe662
 def _build(
     model: type[MCMNet], arguments: dict[str, Any], settings: Any, framing: Framing, dataset: Dataset
 ) -> Detector:
@@ -93,8 +94,9 @@ def _build(
         check_length(name, seconds, framing)
     torch.manual_seed(settings.schedule.seed)
     with reading("The settings", f"a {model.__name__}"):
-        network = model(**arguments)
-        network.lower_class_odds(torch.tensor(settings.recipe.class_weights))
+        network = build_model(model, arguments, settings.recipe.members)
+        for member in (module for module in network.modules() if isinstance(module, MCMNet)):
+            member.lower_class_odds(torch.tensor(settings.recipe.class_weights))
         frontend = dataset.frontend.built(settings)
     anchors = anchor_grid(framing.window, network.longest_anchor, network.anchor_density)
     check_limit("With this window, longest_anchor and anchor_density, the model", "anchors in a window", len(anchors))
@@ -102,7 +104,7 @@ def _build(
     ethogram = find_ethogram(dataset.labelled("train"), durations, settings.windows.step)
     return Detector(network, dataset.classes, framing, settings.decoding, ethogram=ethogram, frontend=frontend)
 
-# %% ../../nbs/train/learner.ipynb #a56d2b58
+# %% ../../nbs/train/learner.ipynb #89df2812
 def window_batches(
     dataset: Dataset, split: str, detector: Detector, settings: Any, weights: Mapping[str, int]
 ) -> WindowBatches:
@@ -111,6 +113,8 @@ def window_batches(
     if split == "val":
         settings = settings.model_copy(update={"augmentation": Augmentation(stretch=0), "pixels": Pixels(jitter=0)})
         length = 8
+    else:
+        size *= settings.recipe.members
     rows, pieces = dataset.table[dataset.table["split"] == split], dataset.inputs.pieces
     weight = {name: weights.get(piece.video, 1) for name, piece in pieces.items()}
     placer = Placer(dataset.inputs, rows, dataset.classes, detector.framing, settings.augmentation, weight.__getitem__)
@@ -118,7 +122,7 @@ def window_batches(
     batches.workers = 0 if dataset.inputs.in_memory else min(8, os.cpu_count() or 1)
     return batches
 
-# %% ../../nbs/train/learner.ipynb #43ea416f
+# %% ../../nbs/train/learner.ipynb #e75b9497
 class DetectorLearner(RunLearner):
     "What `detector_learner` returns."
 
@@ -128,7 +132,7 @@ class DetectorLearner(RunLearner):
     prepared: Dataset  # As the batches see it
 
     def finish(self, run: Run, decision: dict[str, Any] | None = None) -> None:
-        "The `decision` of cross-validation takes the place of our own choice of threshold."
+        "The `decision` of cross-validation takes the place of our own choice of thresholds."
         self.detector.trained.load_state_dict(self.model.state_dict())  # a user may have put a twin in a part's place
         self.model.eval()
         decision = decision or calibrate(self.detector, self.prepared)
@@ -136,7 +140,7 @@ class DetectorLearner(RunLearner):
         once(lambda: save_familiarity(self.detector, self.prepared, run))
         super().finish(run)
 
-# %% ../../nbs/train/learner.ipynb #0baacf8b
+# %% ../../nbs/train/learner.ipynb #d931bc22
 def build_learner(whole: Dataset, plan: Plan, saved: dict[str, Any], cbs: Any = None) -> DetectorLearner:
     "A learner for the dataset's `train` videos, which validates on its `val` ones."
     settings, framing, dataset = choose_settings(whole, plan, saved)
@@ -165,6 +169,7 @@ def build_learner(whole: Dataset, plan: Plan, saved: dict[str, Any], cbs: Any = 
         frontend=detector.frontend.model_dump(mode="json"),
         model=arguments,
         model_class=plan.model.__name__,
+        members=settings.recipe.members,
         scaler=asdict(framing.scaler),
         window=framing.window,
         step=framing.step,

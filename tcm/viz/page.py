@@ -76,7 +76,7 @@ boundaries</em> overlap the right action too little. <em>Background</em> is none
 {{ show(part.mistakes, "Counts of each kind of detection") }}
 <h3>Accuracy by action length</h3>{{ show(part.lengths, "The fraction of actions found, by their length") }}"""
 
-# %% ../../nbs/viz/page.ipynb #fc488db9
+# %% ../../nbs/viz/page.ipynb #f2e6fd2f
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Detections of {{ run }}</title>
@@ -90,7 +90,7 @@ td:first-child, th:first-child { text-align: left; }
 </style>
 {% macro show(picture, text) %}<figure><img alt="{{ text }}" src="{{ picture | embed }}"></figure>{% endmacro %}
 <h1>Detections of {{ run }}</h1>
-<p>At the threshold of {{ "%.2f" % threshold }}, the run makes {{ made | join(", and ") }}.
+<p>At its thresholds ({{ "%.2f" % threshold }} for a usual class), the run makes {{ made | join(", and ") }}.
 {% if not sections %}They have no labelled actions, so nothing is scored.{% endif %}
 {% if sections and timelines %}<a href="#watch">Watch them</a>.{% endif %}</p>
 {% if notes %}<ul>{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul>{% endif %}
