@@ -133,6 +133,7 @@ def test_counts_of_clips(real_data, preset):
 
 
 @pytest.mark.parametrize("preset", RECOGNITION)
+@pytest.mark.slow
 def test_recognition_presets(tcm, annotations, tmp_path, monkeypatch, preset):
     table = read_list(path := annotations / RECOGNITION[preset][0])
     videos, (train,) = lay_out(path, preset, "videos", tmp_path, monkeypatch)

@@ -157,6 +157,7 @@ def assert_whole(truth, found):
     np.testing.assert_allclose(found[["start", "end"]], truth[["start", "end"]], atol=6)
 
 
+@pytest.mark.slow
 def test_a_long_action_is_whole_among_brief_ones(tmp_path):
     def script(random):
         yield from scattered(random, "sleep", 1, 407 * RATE, 407 * RATE)

@@ -38,6 +38,7 @@ def pulse(direction, count, random):
 
 
 @pytest.mark.parametrize("backbone", ["small", pytest.param("convnext_tiny.in12k_ft_in1k", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_recognizer(tmp_path, backbone):
     random, moving = np.random.default_rng(0), backbone == "small"
 

@@ -33,6 +33,7 @@ def command(request, generated, clips):
     ]
 
 
+@pytest.mark.slow
 def test_a_real_kill_during_a_checkpoint(tcm, command, tmp_path, monkeypatch):
     tcm(*command, "--out", tmp_path / "whole")
     assert stop(6, KILL, *command, "--out", tmp_path / "run").returncode == -KILL
@@ -46,6 +47,7 @@ def test_a_real_kill_during_a_checkpoint(tcm, command, tmp_path, monkeypatch):
         assert contents(tmp_path / "run") == contents(tmp_path / "whole") and trained == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_every_write(tcm, command, tmp_path, monkeypatch):
     writes, limit = [], [1000]
 
@@ -84,6 +86,7 @@ def test_ctrl_c_leaves_a_usable_run_and_changed_data_is_refused(tcm, generated, 
 
 
 @pytest.mark.parametrize("write", [3, 4, 5, 6, 7, 8])
+@pytest.mark.slow
 def test_a_killed_extraction_never_passes_for_a_whole_one(tcm, tmp_path, write):
     command = ["extract", FIXTURES / "scene.mp4", "--out", tmp_path, "--backbone", FIXTURES / "recognizer-v1"]
     tcm(*command, "--rate", 2)

@@ -86,6 +86,7 @@ def test_rows_and_duration(tmp_path, monkeypatch):
         read_labels(tmp_path / "labels.csv").settle()
 
 
+@pytest.mark.slow
 def test_ten_hours_need_no_more_working_memory_than_one(run, generated):
     # Scores are NumPy's arrays, which are traced exactly. Resident memory would vary with the allocator.
     detector, values = Detector.load(run), np.tile(np.load(generated / "features/test00.npy"), (600, 1))

@@ -92,6 +92,7 @@ def test_a_run_is_locked_against_another_process(generated, clips, tmp_path, tra
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, KILL])
+@pytest.mark.slow
 def test_unfinished_files_do_not_stay(tcm, generated, tmp_path, how):
     train = ["train", generated / "features", generated / "labels.csv", "--rate", 5, "--out", tmp_path / "run", *QUICK]
     detect = ["detect", tmp_path / "run", generated / "features", "--out", tmp_path / "found.csv"]

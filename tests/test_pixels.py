@@ -181,6 +181,7 @@ def test_the_learner_trains_the_encoder_and_the_run_detects_as_it_did(scene, tmp
     )
 
 
+@pytest.mark.slow
 def test_a_moved_run_detects_and_exports(tcm, train, scene, tmp_path, monkeypatch):
     monkeypatch.setenv("TCM_FLOAT32", "1")
     train(*LEARN, "--set", "window=32", "--crop", "96,48,48,48")
@@ -196,6 +197,7 @@ def test_a_moved_run_detects_and_exports(tcm, train, scene, tmp_path, monkeypatc
         np.testing.assert_allclose(theirs, ours.detach(), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_without_decoding(tcm, scene, tmp_path, monkeypatch):
     arguments = ["train", scene / "videos", scene / "labels.csv", *LEARN, "--set", "epochs=3", "--out"]
     tcm(*arguments, tmp_path / "whole")

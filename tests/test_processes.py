@@ -53,6 +53,7 @@ def test_detector(two, tcm, generated, tmp_path):
     assert last["val_map"] == pytest.approx(recount["map"], abs=1e-6) and recount["map"] > 20
 
 
+@pytest.mark.slow
 def test_recognizer(two, tcm, clips, tmp_path, monkeypatch):
     monkeypatch.setenv("TCM_FLOAT32", "1")  # so brief a run has close scores, which rounding would reorder
     run = tmp_path / "run"
@@ -74,6 +75,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_and_a_resume_end_with_the_same_weights(two, generated, tmp_path):
     command = ["train", generated / "features", generated / "labels.csv", "--rate", 5, "--epochs", 3]
     command += sets(**SMALL_DETECTOR, updates_per_epoch=4)
@@ -85,6 +87,7 @@ def test_a_kill_and_a_resume_end_with_the_same_weights(two, generated, tmp_path)
     assert resumed[0]["weights"] == resumed[1]["weights"] == whole[0]["weights"]
 
 
+@pytest.mark.slow
 def test_extraction_is_shared(two, tmp_path):
     render_videos(tmp_path, {"train": 3}, seconds=15)
     seen = two("extract", tmp_path / "videos", "--out", tmp_path / "features", "--backbone", FIXTURES / "recognizer-v1")

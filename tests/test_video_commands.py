@@ -120,6 +120,7 @@ def test_features_of_another_extractor_are_neither_reused_nor_accepted(tcm, scen
     assert "tcm did not write it" in tcm(*extract, fails=True).err
 
 
+@pytest.mark.slow
 def test_an_event_is_located_to_one_step_in_any_kind_of_file(tmp_path):
     def flashes(times, starts):
         room = np.tile(np.arange(48, dtype=np.uint8)[:, None], (32, 1, 3))  # a black picture would be missing footage

@@ -202,6 +202,7 @@ def test_the_benchmarks_are_complete(real_data, name):
 
 
 @pytest.mark.parametrize("name, inputs, rate", [("falls", "videos", None), ("gtea", "features", 15)])
+@pytest.mark.slow
 def test_sparse_and_dense_sets_are_complete(real_data, name, inputs, rate):
     result = check(real_data / name / "labels.csv", real_data / name / inputs, rate)
     assert result["watched_seconds"] == pytest.approx(result["seconds"])
