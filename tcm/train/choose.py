@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['choose_frontend']
 
-# %% ../../nbs/train/choose.ipynb #ad122da6
+# %% ../../nbs/train/choose.ipynb #b320a521
 from ..core.errors import log
 from ..frontends.base import Frontend, OwnCode
-from ..frontends.choice import Footage, candidates, describe_frontend, frontend_name
+from ..frontends.choice import Footage, candidates, describe_frontend, frontend_name, sees_motion_alone
 from ..io.study import Study, Workspace
 from .learner import Plan, build_learner
 
-# %% ../../nbs/train/choose.ipynb #4173d3af
+# %% ../../nbs/train/choose.ipynb #a2e12a9f
 def _trial(study: Study, frontend: Frontend, plan: Plan, workspace: Workspace) -> float:
     "The mAP on the `val` videos after a brief training."
     most = {"epochs": 6, "updates_per_epoch": 50}
@@ -34,6 +34,7 @@ def choose_frontend(
         scores = [_trial(part, frontend, plan, workspace) for frontend in possible]
         told = (f"{score:.1f} mAP for {frontend_name(frontend)}" for frontend, score in zip(possible, scores))
         log.info(f"On training videos of other scenes: {', '.join(told)}.")
+        scores = [score + 10 * sees_motion_alone(frontend) for frontend, score in zip(possible, scores)]
         chosen = possible[scores.index(max(scores))]
     describe_frontend(chosen)
     return chosen
