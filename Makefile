@@ -32,9 +32,10 @@ checks: $(READY)
 # A deleted notebook would leave its module behind, so the old modules go first.
 export: $(READY)
 	.venv/bin/ruff format nbs tests
-	find tcm -name '*.py' ! -name __init__.py -delete
+	find tcm -type f ! -name __init__.py ! -name py.typed -delete
 	.venv/bin/nbdev_clean
 	.venv/bin/nbdev_export
+	cp nbs/viz/*.css nbs/viz/*.jinja nbs/viz/*.js tcm/viz/
 
 lab: $(READY)
 	.venv/bin/jupyter lab nbs

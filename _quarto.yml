@@ -61,6 +61,8 @@ website:
           - 19_results.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
+      - section: From labels to results
+        contents: analysis/*.ipynb
       - section: Front ends
         contents: frontends/*.ipynb
       - section: Results
@@ -70,6 +72,7 @@ website:
           - benchmarks/accuracy.ipynb
           - benchmarks/pixels.ipynb
           - benchmarks/study.ipynb
+          - benchmarks/labelling.ipynb
           - benchmarks/speed.ipynb
           - benchmarks/scaling.ipynb
           - benchmarks/ablations.ipynb

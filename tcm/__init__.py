@@ -10,7 +10,7 @@ __all__ = []
 from importlib import import_module
 from typing import Any
 
-# %% ../nbs/package.ipynb #f57779bc
+# %% ../nbs/package.ipynb #e56b361b
 _NAMES = {
     "io.dataset": ["check"],
     "io.labels.table": ["LabelOptions"],
@@ -28,6 +28,11 @@ _NAMES = {
     "inference.summarise": ["summarise"],
     "inference.export": ["export"],
     "viz.report": ["report"],
+    "viz.player": ["show"],
+    "analysis.suggest": ["suggest"],
+    "analysis.label": ["label"],
+    "analysis.sample": ["sample"],
+    "analysis.compare": ["compare"],
     "mcmnet": ["MCMNet"],
     "dmt": ["DMT"],
     "dmtnet": ["DMTNet"],

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
-           'Effort', 'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Root',
-           'reads_labels', 'parse_settings', 'describe_agreement', 'describe_scores', 'describe_problems',
-           'describe_check', 'demo_command', 'check_command', 'train_command', 'detect_command', 'evaluate_command',
-           'extract_command', 'report_command', 'summarise_command', 'train_clips_command', 'classify_command',
-           'export_command', 'main']
+           'Effort', 'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Animals',
+           'Minutes', 'Length', 'Stretches', 'Root', 'reads_labels', 'parse_settings', 'describe_agreement',
+           'describe_scores', 'describe_problems', 'describe_check', 'demo_command', 'check_command', 'train_command',
+           'detect_command', 'evaluate_command', 'extract_command', 'report_command', 'summarise_command',
+           'suggest_command', 'label_command', 'sample_command', 'compare_command', 'train_clips_command',
+           'classify_command', 'export_command', 'main']
 
 # %% ../nbs/cli.ipynb #e5b15ef5
 import ast
@@ -33,7 +34,7 @@ from typer import Argument, Option
 
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #c909c36c
+# %% ../nbs/cli.ipynb #fc00cdd2
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -65,7 +66,7 @@ Effort = Annotated[
     str | None, Option(metavar="quick|normal|best", help="How much time to spend on accuracy. By default, normal.")
 ]
 Epochs = Annotated[int | None, Option(min=1, help="By default, chosen from the data.")]
-Seed = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting. May be repeated.")]
 Device = Annotated[
@@ -76,6 +77,10 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a file although tcm did not write it, or it has changed since.")
 ]
+Animals = Annotated[Path | None, Option(help="A table with a row for each recording: its animal, group and so on.")]
+Minutes = Annotated[float, Option(help="How much video to choose.")]
+Length = Annotated[float, Option(metavar="SECONDS", help="Of each stretch.")]
+Stretches = Annotated[Path, Option("--out", help="A .csv file for the stretches.")]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
 # %% ../nbs/cli.ipynb #c47fe8c8
@@ -214,7 +219,7 @@ def describe_agreement(result: dict[str, Any]) -> list[str]:
         lines.append(f"  {_number(row['frame_f1']):>8} {_number(row['kappa']):>7} {totals}  {name}")
     return lines
 
-# %% ../nbs/cli.ipynb #107c631c
+# %% ../nbs/cli.ipynb #96696869
 def describe_scores(result: dict[str, Any]) -> str:
     "A result of `evaluate`, for a person."
     videos = (
@@ -224,7 +229,7 @@ def describe_scores(result: dict[str, Any]) -> str:
     )
     scope = f"on {videos} (protocol: {result['protocol']})"
     if not result.get("fair", True):
-        scope += ". NOT A FAIR SCORE: its labels began as a model's detections"
+        scope += ". NOT A FAIR SCORE: a model proposed its labels or picked its stretches"
     if "kappa" in result:
         return "\n".join([f"Agreement {scope}", *describe_agreement(result)])
     if "edit" in result:
@@ -501,7 +506,7 @@ def extract_command(
     _fail(extract(videos, out, backbone, rate, overwrite, crop, device=device))
     log.info(f"The features are in {out}.")
 
-# %% ../nbs/cli.ipynb #0003b82e
+# %% ../nbs/cli.ipynb #7eff5c9a
 @app.command("report", epilog="Example: tcm report run videos/ --out report.html")
 @reads_labels(without="trust_times")
 def report_command(
@@ -514,7 +519,7 @@ def report_command(
     videos: Annotated[
         Path | None, Option(help="A folder of videos to play, if the inputs are features or poses.")
     ] = None,
-    most_videos: Annotated[int, Option(min=0, help="How many videos get a timeline.")] = 30,
+    most_videos: Annotated[int, Option(min=0, help="How many timelines are drawn at first.")] = 30,
     overwrite: Overwrite = False,
     device: Device = None,
     *,
@@ -525,7 +530,7 @@ def report_command(
 
     _fail(report(run, inputs, out, labels, rate, split, options, most_videos, overwrite, videos=videos, device=device))
 
-# %% ../nbs/cli.ipynb #183fc1c5
+# %% ../nbs/cli.ipynb #1cf2d5c7
 @app.command("summarise", epilog="Example: tcm summarise found.csv --out totals.csv --bin 60")
 @reads_labels()
 def summarise_command(
@@ -535,6 +540,7 @@ def summarise_command(
     bin_seconds: Annotated[
         float | None, Option("--bin", metavar="SECONDS", help="A row for each bin of this length.")
     ] = None,
+    sheet: Animals = None,
     rate: Rate = None,
     time_axis: TimeAxis = None,
     overwrite: Overwrite = False,
@@ -544,7 +550,114 @@ def summarise_command(
     "Write each class's count, total time, mean length and latency in each video."
     from tcm.inference.summarise import summarise
 
-    summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis)
+    summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis, sheet=sheet)
+
+# %% ../nbs/cli.ipynb #142d39b3
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+@app.command("suggest", epilog="Example: tcm suggest videos/ --minutes 10 --out next.csv")
+@reads_labels(without="trust_times")
+def suggest_command(
+    inputs: Inputs,
+    minutes: Minutes,
+    out: Stretches,
+    run: Annotated[Path | None, Option(help="A run, to pick what will teach it most.")] = None,
+    labels: Annotated[Path | None, Option(help="What is labelled already. By default, the run's labels.")] = None,
+    length: Length = 15,
+    seed: Seed = 0,
+    rate: Rate = None,
+    time_axis: TimeAxis = 0,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    *,
+    options: Any,
+) -> None:
+    "Choose stretches to label next."
+    from tcm.analysis.suggest import suggest
+
+    reading = {"rate": rate, "time_axis": time_axis, "options": options, "device": device}
+    suggest(inputs, minutes, out, run, labels, seed, length=length, overwrite=overwrite, **reading)
+
+# %% ../nbs/cli.ipynb #7c52507f
+@app.command("label", epilog="Example: tcm label videos/ --out labels.csv --stretches next.csv --classes dig,groom")
+def label_command(
+    videos: Videos,
+    out: Annotated[Path, Option(help="A .csv file of labels, to begin or to add to.")],
+    stretches: Annotated[
+        Path | None, Option(help="What to play, from suggest or sample. By default, everything.")
+    ] = None,
+    classes: Annotated[str, Option(metavar="A,B", help="In the order of their keys. The page can add more.")] = "",
+    subjects: Annotated[str, Option(metavar="A,B", help="Who may act, if that is to be recorded.")] = "",
+    run: Annotated[Path | None, Option(help="A run whose proposals to correct.")] = None,
+    inputs: Annotated[Path | None, Option(help="The features or poses, if the run reads those.")] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="By default, any that is free.")] = 0,
+    rate: Rate = None,
+    encoding: Annotated[str | None, _LABEL_OPTIONS["encoding"][1]] = None,
+    device: Device = None,
+) -> None:
+    "Label videos in a browser."
+    from tcm.analysis.label import label
+
+    loading: dict[str, Any] = {"inputs": inputs, "rate": rate, "encoding": encoding, "device": device}
+    served = label(videos, out, stretches, _names(classes), run, port, subjects=_names(subjects), **loading)
+    print(f"Open {served.url}\nEvery change is saved to {out} at once. Stop with Ctrl-C.", flush=True)
+    if sys.stdout.isatty():
+        typer.launch(served.url)
+    served.wait()
+
+# %% ../nbs/cli.ipynb #d0ea2ffa
+@app.command("sample", epilog="Example: tcm sample run videos/ --minutes 20 --out sample.csv")
+def sample_command(
+    run: Run,
+    inputs: Annotated[list[Path], Argument(help="Videos or feature files, or folders of them.")],
+    minutes: Minutes,
+    out: Stretches,
+    classes: Annotated[str, Option(metavar="A,B", help="Those that matter most. By default, all alike.")] = "",
+    length: Length = 5,
+    seed: Seed = 0,
+    rate: Rate = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    "Draw stretches for a blind check, with which compare corrects the totals."
+    from tcm.analysis.sample import sample
+
+    sample(
+        run,
+        inputs,
+        minutes,
+        out,
+        seed,
+        classes=_names(classes),
+        length=length,
+        rate=rate,
+        overwrite=overwrite,
+        device=device,
+    )
+
+# %% ../nbs/cli.ipynb #5f8b4a94
+@app.command("compare", epilog="Example: tcm compare found.csv --out result.html --sheet animals.csv --by group")
+@reads_labels(without="trust_times")
+def compare_command(
+    found: Annotated[Path, Argument(help="What detect wrote, or a folder of it.")],
+    out: Annotated[Path, Option(help="A .csv table, or an .html page.")],
+    sheet: Animals = None,
+    by: Annotated[str | None, Option(metavar="COLUMN", help="The sheet's column of groups.")] = None,
+    unit_by: Annotated[
+        str | None, Option(metavar="COLUMN", help="What is independent, such as the animal. By default, a recording.")
+    ] = None,
+    sample: Annotated[Path | None, Option(help="The stretches that sample drew.")] = None,
+    checked: Annotated[Path | None, Option(help="Their labels, made blind.")] = None,
+    overwrite: Overwrite = False,
+    *,
+    options: Any,
+) -> None:
+    "Give each group's rates and their differences, corrected by a blind check."
+    from tcm.analysis.compare import compare
+
+    compare(found, out, sheet, by, unit_by, sample, checked, options=options, overwrite=overwrite)
 
 # %% ../nbs/cli.ipynb #22d5196f
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")

@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,3 +83,19 @@ def read(tmp_path):
         return read_labels(tmp_path / name, LabelOptions(**options), known)
 
     return run
+
+
+@pytest.fixture
+def page():
+    "A tab of Chromium at a laptop's width, in which no script may fail and nothing may come from the network."
+    from playwright.sync_api import sync_playwright
+
+    if not (browser := next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=browser).new_page(viewport={"width": 1280, "height": 720})
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        yield page
+    assert errors == [] and all(url.startswith(("file:", "data:", "blob:", "http://127.0.0.1:")) for url in requests)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,15 @@ QUICK = sets(**SMALL_DETECTOR, updates_per_epoch=3, epochs=1)
 
 def rows(labels):
     return labels.settle().segments[["video", "label", "start", "end", "split"]].to_numpy().tolist()
+
+
+def person(truth, stretches):
+    "What somebody who sees the `truth` would write for these stretches."
+    stretches, rows = stretches[["video", "start", "end"]], []
+    for video, start, end in stretches.to_numpy():
+        own = truth.query("video == @video and end > @start and start < @end")
+        rows.append(own.assign(start=own["start"].clip(lower=start), end=own["end"].clip(upper=end)))
+    return pd.concat([stretches.assign(label="[watched]"), *rows])[["video", "label", "start", "end"]]
 
 
 def snippets(page, language):

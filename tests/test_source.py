@@ -19,6 +19,7 @@ LAYERS = [
     ["frontends"],
     ["inference"],
     ["viz", "flops"],
+    ["analysis"],
     ["train"],
     ["results", "bench", "demo"],
     ["cli"],
@@ -43,6 +44,14 @@ def test_the_package_matches_the_notebooks(tmp_path):
     subprocess.run([Path(sys.executable).with_name("nbdev_export")], cwd=tmp_path, check=True)
     fresh, committed = modules(tmp_path / "tcm"), modules(ROOT / "tcm")
     assert [name for name in fresh | committed if fresh.get(name) != committed.get(name)] == [], "run `make export`"
+
+
+def test_the_pages_files_match_too():
+    source, copy = (
+        {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".css", ".jinja", ".js")}
+        for folder in (ROOT / "nbs/viz", ROOT / "tcm/viz")
+    )
+    assert "player.js" in source and source == copy, "run `make export`"
 
 
 def test_imports_point_one_way():

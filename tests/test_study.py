@@ -67,7 +67,7 @@ def test_folds_by_group(tcm, train, labels, generated, tmp_path, learned_from):
     assert "10 out-of-fold videos" in tcm("evaluate", run.folder, generated / "features").out
     tcm("report", run.folder, generated / "features", "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert page.count("Confusion matrix") == 2 and "95% intervals over the\n10 videos" in page
+    assert page.count("Scores for a paper") == 2 and "95% intervals over the 10\nvideos" in page
 
 
 def test_folds_by_time(tcm, train, labels, generated, tmp_path, learned_from):

@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['VIDEO_SUFFIXES', 'IMAGE_SUFFIXES', 'EXTRACTION_RATE', 'FOLDER_RATE', 'Size', 'fitted', 'Frame', 'numbered_pictures',
-           'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'frames_at', 'Header', 'has_sound',
-           'read_header', 'stated_length', 'choose_tones', 'check_tones', 'check_rate', 'Sampler', 'write_video']
+           'read_frames', 'Extent', 'survey', 'frame_times', 'measure', 'on_screen', 'converted', 'frames_at', 'Header',
+           'has_sound', 'read_header', 'stated_length', 'choose_tones', 'check_tones', 'check_rate', 'Sampler',
+           'write_video']
 
 # %% ../../nbs/io/video.ipynb #ae372864
 import math
@@ -373,11 +374,11 @@ def measure(path: str | Path) -> tuple[int, float]:
     extent = survey(path)
     return extent.count, extent.end
 
-# %% ../../nbs/io/video.ipynb #54877bcc
+# %% ../../nbs/io/video.ipynb #a8c9fd19
 _TICK = 1e-6  # so that rounding cannot put a frame's own timestamp into the frame before
 
 
-def _on_screen(path: str | Path, times: np.ndarray) -> Iterator[Frame]:
+def on_screen(path: str | Path, times: np.ndarray) -> Iterator[Frame]:
     "The frame at each of the `times`, which are in order."
     frame = None
     for time in times:
@@ -389,7 +390,7 @@ def _on_screen(path: str | Path, times: np.ndarray) -> Iterator[Frame]:
         yield frame
 
 
-def _converted(frames: Iterable[Frame], size: Size, region: Region | None, tones: Tones) -> Iterator[np.ndarray]:
+def converted(frames: Iterable[Frame], size: Size, region: Region | None, tones: Tones) -> Iterator[np.ndarray]:
     "The frames' pixels, all of the first one's shape, since a stream may change its size half way."
     scaler = VideoReformatter()
     for frame in frames:
@@ -407,7 +408,7 @@ def frames_at(
 ) -> np.ndarray:
     "`(times, height, width, 3)` bytes, for times in any order."
     distinct = np.unique(times)
-    pictures = dict(zip(distinct, _converted(_on_screen(path, distinct), size, region, tones)))
+    pictures = dict(zip(distinct, converted(on_screen(path, distinct), size, region, tones)))
     return np.stack([pictures[time] for time in times])
 
 
@@ -442,7 +443,7 @@ def stated_length(path: Path) -> float:
     "The seconds that a folder of pictures lasts, or that a video's header states."
     return survey(path).end if path.is_dir() else read_header(path).seconds
 
-# %% ../../nbs/io/video.ipynb #58948a93
+# %% ../../nbs/io/video.ipynb #7ba6b8fb
 def _grey_samples(paths: Iterable[Path]) -> Iterator[np.ndarray | None]:
     deep = []
     for path in paths:
@@ -453,7 +454,7 @@ def _grey_samples(paths: Iterable[Path]) -> Iterator[np.ndarray | None]:
     for path in chosen:
         count = 200 // len(chosen)
         with suppress(InputError):
-            yield from map(Frame.deep_grey, _on_screen(path, (np.arange(count) + 0.5) / count * stated_length(path)))
+            yield from map(Frame.deep_grey, on_screen(path, (np.arange(count) + 0.5) / count * stated_length(path)))
 
 
 def choose_tones(paths: Iterable[Path]) -> Tones:
@@ -471,7 +472,7 @@ def check_tones(path: object, depth: str | None, tones: Tones) -> None:
     if depth == "HDR" and not tones.map_hdr:
         _warn_once(f"{path} is HDR, which a run or extractor as old as this one sees duller than it is. {fix}")
 
-# %% ../../nbs/io/video.ipynb #5753f7a3
+# %% ../../nbs/io/video.ipynb #8b38ea2b
 def check_rate(rate: float | None) -> None:
     "Refuse a number of steps a second that no video could give."
     if rate is not None and not 0 < rate <= 1000:
@@ -510,14 +511,16 @@ class Sampler:
             _warn_once(shortfall)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return _converted(self.frames(), self.size, self.region, self.tones)
+        return converted(self.frames(), self.size, self.region, self.tones)
 
-# %% ../../nbs/io/video.ipynb #187445eb
-def write_video(path: str | Path, pictures: Iterable[np.ndarray], rate: int = 25) -> None:
+# %% ../../nbs/io/video.ipynb #9b55a022
+def write_video(
+    path: str | Path, pictures: Iterable[np.ndarray], rate: int | Fraction = 25, options: dict[str, str] | None = None
+) -> None:
     "Encode `(height, width, 3)` bytes, of even height and width, as H.264."
     with atomic(path) as partial, av.open(str(partial), "w") as container:
         # Without the last two, x264 gives other pixels each time, and a seed would not fix a generated data set.
-        options = {"preset": "veryfast", "threads": "1", "x264-params": "cpu-independent=1"}
+        options = {"preset": "veryfast", "threads": "1", "x264-params": "cpu-independent=1"} | (options or {})
         stream = container.add_stream("libx264", rate=rate, options=options)
         for number, picture in enumerate(pictures):
             if number == 0:

@@ -105,7 +105,7 @@ def _as_labelled(labels: Labels, found: pd.DataFrame, videos: list[str], rules: 
         return found
     return found.assign(label=found["label"].map(_class_names(found["label"].unique(), labels)).astype(str))
 
-# %% ../../nbs/metrics/protocols.ipynb #add36dfa
+# %% ../../nbs/metrics/protocols.ipynb #e0c6f6f7
 def fair_videos(table: pd.DataFrame, videos: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     "Those of `videos` to score, and what a result must say of that choice: whether it is `fair`, and `notes`."
     from_model = set(table["video"][table["from_model"].eq(True)] if "from_model" in table else []) & set(videos)
@@ -113,9 +113,11 @@ def fair_videos(table: pd.DataFrame, videos: Sequence[str]) -> tuple[list[str], 
     if not from_model:
         return fair, {"fair": True, "notes": []}
     if fair:
-        note = f"Not scored, since their labels began as a model's detections: {listing(sorted(from_model))}."
+        note = (
+            f"Not scored, since a model proposed their labels or picked their stretches: {listing(sorted(from_model))}."
+        )
         return fair, {"fair": True, "notes": [note]}
-    note = "Not a fair score: the labels began as a model's detections, and flatter it. Label some videos from scratch."
+    note = "Not a fair score: a model proposed the labels or picked the stretches. Label some videos without one."
     return list(videos), {"fair": False, "notes": [note]}
 
 # %% ../../nbs/metrics/protocols.ipynb #f345c7c9

@@ -77,7 +77,7 @@ def _kept_frontend(plan: Plan, run: Run | None, own: OwnCode) -> Frontend | None
         return open_frontend(read_config(run.folder, "detector")["frontend"], run.folder, own)
     return None
 
-# %% ../../nbs/train/detector.ipynb #9dce8c03
+# %% ../../nbs/train/detector.ipynb #d7355417
 def _open(study: Study, plan: Plan, own: OwnCode, previous: Frontend | None, run: Run | None) -> Dataset:
     folder = run.folder if run else Path(once(lambda: tempfile.mkdtemp(prefix="tcm-")))
     workspace = Workspace(folder, folder / Run.CACHE)
@@ -91,6 +91,9 @@ def _open(study: Study, plan: Plan, own: OwnCode, previous: Frontend | None, run
         weakref.finalize(dataset.inputs, shutil.rmtree, folder, ignore_errors=True)
     if untrained := sorted(set(actions_in(dataset.table)["label"]) - set(dataset.classes)):
         log.warning(f"No training video has {listing(untrained)}, so the run will never find them.")
+    examples = dataset.labelled("train")["label"].value_counts().sort_values(kind="stable")
+    if few := [f"{name} ({count})" for name, count in examples.items() if count < 20]:
+        log.info(f"These classes need more examples: {listing(few, 12)}. `tcm suggest --run` looks for some.")
     return dataset
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #a398b704
+# %% ../../nbs/viz/report.ipynb #3e7f26c8
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,11 +30,13 @@ from ..io.labels.read import name_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.watched import complement, cut_to
 from ..io.names import match_names, spelled_as
-from ..io.video import VIDEO_SUFFIXES
+from ..io.video import VIDEO_SUFFIXES, read_header
+from ..metrics.frames import by_video
 from ..metrics.protocols import choose_split, truth_of
 from .gradcam import NoActivation, filmed, plot_detection_cam
-from .page import render, scored
-from .player import timeline
+from .page import render
+from .player import judge, link_to, timeline
+from .scores import scored
 from .timeline import plot_region
 
 # %% ../../nbs/viz/report.ipynb #e30cfba0
@@ -105,55 +107,61 @@ class _Scans(Scan):
             pictures |= {"region": region, "scene": plot_region(paths[next(iter(self.features))], region)}
         return pictures
 
-# %% ../../nbs/viz/report.ipynb #efeb6725
-def _fold_timelines(scans: _Scans, folds: HeldOut, most: int) -> dict[str, tuple[Any, ...]]:
-    "Where a video was not labelled, the run's own model speaks."
-    names, partial, drawn = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), {}
-    for video in folds.videos[: max(0, most)]:
-        bouts, spans = folds.bouts[folds.bouts["video"] == video], folds.watched[video]
-        duration = spans.max()
-        if video in partial and video in names and scans.add(names[video]):
-            duration, own = scans.findings[names[video]].record.seconds, scans.bouts[names[video]].assign(video=video)
-            bouts = pd.concat([bouts, cut_to({video: complement(spans, duration)}, own)], ignore_index=True)
-        drawn[video] = (truth_of(folds.labels, [video]), bouts, spans, duration)
+# %% ../../nbs/viz/report.ipynb #5451d55e
+def _fold_bouts(scans: _Scans, folds: HeldOut) -> pd.DataFrame:
+    "The out-of-fold bouts. Where a drawn video was not labelled, the run's own model speaks."
+    names, partial, tables = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), [folds.bouts]
+    for video in folds.videos[: scans.most]:
+        if video in partial and video in names and (names[video] in scans.bouts or scans.add(names[video])):
+            own = scans.bouts[names[video]].assign(video=video)
+            tables.append(cut_to({video: complement(folds.watched[video])}, own))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _timelines(scans: _Scans, results: HeldOut, bars: pd.DataFrame, part: str) -> list[dict[str, Any]]:
+    rows, names, drawn = by_video(bars), match_names(results.videos, scans.findings), []
+    for video in results.videos:
+        spans = results.watched[video]
+        seconds = scans.findings[names[video]].record.seconds if video in names else spans.max()
+        own = timeline(video, rows[video], complement(spans, seconds), seconds)
+        drawn.append(own | {"part": part, "is_scored": len(spans) > 0})
     return drawn
 
-
-def _section(results: HeldOut, about: str) -> dict[str, Any] | None:
-    watched = {video: spans for video, spans in results.watched.items() if len(spans)}
-    truth = truth_of(results.labels, watched)
-    found, bouts = (rows[rows["video"].isin(list(watched))] for rows in (results.found, results.bouts))
-    return scored(truth, found, bouts, watched) | {"about": about} if len(cut_to(watched, truth)) else None
-
-# %% ../../nbs/viz/report.ipynb #bb15d88f
-def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: str, most: int) -> dict[str, Any]:
-    made, sections, drawn = [], {}, {}
-    if folds:
-        made.append(
-            f"{counted(len(folds.bouts), 'out-of-fold detection')} in {counted(len(folds.videos), 'training video')}"
-        )
-        sections["Cross-validation"] = _section(
-            folds, "Each stretch was detected by a model that had not learned from it."
-        )
+# %% ../../nbs/viz/report.ipynb #e457dd9a
+def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: str) -> dict[str, Any]:
+    parts, made, sections, drawn, notes = [], [], {}, [], []
     if held:
         made.append(f"{counted(len(held.bouts), 'detection')} in {counted(len(held.videos), f'{split} video')}")
-        sections[f"{split.capitalize()} videos"] = _section(held, "This scores the run's own model.")
-        for name in held.videos[:most]:
-            bouts, seconds = scans.bouts[name].assign(video=name), scans.findings[name].record.seconds
-            drawn[name] = (truth_of(held.labels, [name]), bouts, held.watched[name], seconds)
-    drawn |= _fold_timelines(scans, folds, most - len(drawn)) if folds else {}
-    notes = [f"Left out: {failure}" for failure in scans.failures]
-    for note in (note for own in (held, folds) if own for note in own.caveats["notes"]):
-        notes.append(note)
+        parts.append((f"{split.capitalize()} videos", held, held.bouts, "This scores the run's own model."))
+    if folds:
+        made.append(
+            f"{counted(len(folds.bouts), 'detection')} in {counted(len(folds.videos), 'cross-validated video')}"
+        )
+        about = "Each stretch was detected by a model that had not learned from it."
+        parts.append(("Cross-validation", folds, _fold_bouts(scans, folds), about))
+    for title, results, bouts, about in parts:
+        bars = judge(truth_of(results.labels, results.videos), bouts, results.watched)
+        if bars["kind"].isin(["labelled", "missed"]).any():
+            sections[title] = scored(results, bars, scans.detector.classes) | {"about": about}
+        drawn += _timelines(scans, results, bars, title)
+        notes += results.caveats["notes"]
+    for note in notes:
         log.warning(note)
-    if sum(len(own.videos) for own in (held, folds) if own) > most:
-        notes.append(f"Timelines are drawn for the first {most} videos.")
+    notes += [f"Left out: {failure}" for failure in scans.failures]
     if split in ("train", "all"):
         notes.append("These include videos that the run trained on, so the scores flatter it.")
-    sections = {title: section for title, section in sections.items() if section}
+    drawn.sort(key=lambda own: not own["is_scored"])
     return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
 
-# %% ../../nbs/viz/report.ipynb #87638966
+
+def _link(timelines: list[dict[str, Any]], files: dict[str, Path], page: Path) -> None:
+    names = match_names([own["name"] for own in timelines], files)
+    for own in (own for own in timelines if own["name"] in names):
+        own["link"] = link_to(video := files[names[own["name"]]], page)
+        with suppress(InputError):  # the page says so if it cannot be played
+            own["rate"] = read_header(video).frame_rate
+
+# %% ../../nbs/viz/report.ipynb #8cf640ff
 @on_device
 def report(
     run: str | Path,
@@ -163,7 +171,7 @@ def report(
     rate: float | None = None,
     split: str | None = None,
     options: LabelOptions | None = None,
-    most_videos: int = 30,  # To draw timelines for. All are scored
+    most_videos: int = 30,  # To draw at first. All are scored, and can be stepped through
     overwrite: bool = False,
     model: Any = None,
     videos: Paths | None = None,  # To play, if the inputs are features or poses
@@ -187,11 +195,8 @@ def report(
         held.watched.update(dict.fromkeys(set(held.videos) - set(truth.videos()), np.zeros((0, 2))))
     elif not folds:
         return scans.failures
-    parts = _parts(scans, held, folds, split, most_videos)
-    played = {name: files[match] for name, match in match_names(parts["timelines"], files).items()}
-    parts["timelines"] = {
-        name: timeline(*own, video=played.get(name), page=Path(out)) for name, own in parts["timelines"].items()
-    }
-    write_output(out, render(run=Path(run).resolve().name, threshold=detector.threshold, **parts), overwrite)
+    parts = _parts(scans, held, folds, split)
+    _link(parts["timelines"], files, Path(out))
+    write_output(out, render("report", run=Path(run).resolve().name, most=most_videos, **parts), overwrite)
     log.info(f"Wrote {out}.")
     return scans.failures

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['HEADERS', 'BLANKS', 'FRAME_ROLES', 'role_of', 'candidates', 'count_roles', 'named_column', 'find_roles',
-           'missing_role', 'has_our_header', 'note_unused', 'as_flags', 'flag_columns', 'take_units', 'frame_rate',
-           'time_units', 'read_seconds']
+           'missing_role', 'has_our_header', 'read_flag', 'note_unused', 'as_flags', 'flag_columns', 'take_units',
+           'frame_rate', 'time_units', 'read_seconds']
 
 # %% ../../../nbs/io/labels/columns.ipynb #a5110f69
 import re
@@ -171,7 +171,7 @@ def missing_role(sheet: Sheet, role: str) -> InputError:
         fix += " If each row is a frame, add a column of their numbers, headed frame."
     return InputError(f"{sheet.name} has no {role} column. Its columns are {listing(sheet.header, 30)}. {fix}")
 
-# %% ../../../nbs/io/labels/columns.ipynb #3b05e84e
+# %% ../../../nbs/io/labels/columns.ipynb #ee3b084b
 BLANKS = ["", "NA", "NaN", "nan", "N/A", "-", "None", "null"]
 _OURS = {*COLUMNS, "rater", "subject", "group", "moment", "from_model", "score", "sha256"}
 
@@ -179,6 +179,11 @@ _OURS = {*COLUMNS, "rater", "subject", "group", "moment", "from_model", "score",
 def has_our_header(sheet: Sheet) -> bool:
     "Whether tcm could have written this sheet."
     return _OURS.issuperset(sheet.header)
+
+
+def read_flag(sheet: Sheet, role: str) -> pd.Series:
+    "Whether each cell of a column is true. A spreadsheet writes `False` in its own language."
+    return ~sheet.column(role).str.fullmatch("(?i)|0|no|false|falsch|faux|falso")
 
 
 def note_unused(sheet: Sheet, used: Collection[int]) -> None:

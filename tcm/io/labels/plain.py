@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOT_TRUTH', 'read_table', 'is_audacity', 'read_audacity', 'is_results', 'read_results']
 
-# %% ../../../nbs/io/labels/plain.ipynb #085b04f9
+# %% ../../../nbs/io/labels/plain.ipynb #b1bd20ea
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -23,6 +23,7 @@ from tcm.io.labels.columns import (
     has_our_header,
     missing_role,
     note_unused,
+    read_flag,
     read_seconds,
     time_units,
 )
@@ -188,12 +189,11 @@ def _check_unit(sheet: Sheet, times: pd.DataFrame, options: LabelOptions) -> Non
     if whole and (in_frames or options.fps or "fps" in sheet.roles or times.max(axis=None) > 20_000):
         sheet.note(sheet.name, "its times are read as seconds. If they are not, pass --unit.")
 
-# %% ../../../nbs/io/labels/plain.ipynb #2d75a7f7
+# %% ../../../nbs/io/labels/plain.ipynb #4709f7be
 def _from_segments(sheet: Sheet, rows: pd.DataFrame, picked: bool) -> Labels:
     "Rows with a start and an end. `picked` says that the user chose the label's column."
     rows["end"] = rows["end"].fillna(rows["start"][rows["point"]])
-    if "from_model" in sheet.roles:
-        rows["from_model"] = ~sheet.column("from_model").str.fullmatch("(?i)|0|no|false|falsch|faux|falso")
+    rows["from_model"] = read_flag(sheet, "from_model")
     moment = sheet.numbers("moment")
     expected = (moment - (rows["end"] - rows["start"]) / 2).clip(lower=0)
     rows["moment"] = moment.where((rows["start"] - expected).abs() < 0.002)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'Format', 'format_of', 'name_of', 'read_labels']
 
-# %% ../../../nbs/io/labels/read.ipynb #3cf2c738
+# %% ../../../nbs/io/labels/read.ipynb #0fadb436
 import codecs
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -16,9 +16,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from ...core.errors import InputError, listing, noting, reading
-from ...core.files import walk
+from ...core.files import is_stored, walk
 from .benchmarks import is_charades, is_database, is_thumos, read_charades, read_database, read_thumos
 from .boris import is_export, is_project, read_export, read_project
+from .drafts import mark_picked
 from .elan import decide_classes, read_elan
 from .frames import apply_bundles, holds_names, read_names
 from .label_studio import read_label_studio, tasks_in
@@ -183,7 +184,7 @@ def _read_path(given: Source) -> Labels:
         apply_bundles(labels, path, given.path)
     return labels
 
-# %% ../../../nbs/io/labels/read.ipynb #f81a77db
+# %% ../../../nbs/io/labels/read.ipynb #aab4db29
 def name_of(labels: object) -> str:
     "What messages call these labels."
     return "The labels" if isinstance(labels, pd.DataFrame) else str(labels)
@@ -211,6 +212,8 @@ def read_labels(
     else:
         labels = _read_path(replace(source, path=Path(path)))
     validate(labels, options, known, as_results)
+    if not isinstance(path, pd.DataFrame) and len(labels.marks) and not is_stored(Path(path).parent):
+        mark_picked(labels, Path(path))
     if labels.table.empty and not any(problem.fatal for problem in labels.problems):
         reasons = "".join(f" {problem.where}: {problem.message}" for problem in labels.problems[:3])
         labels.note(name_of(path), f"there are no labels in it.{reasons}", fatal=True)

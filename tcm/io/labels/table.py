@@ -66,7 +66,7 @@ class Context:
     duration_of: DurationOf = lambda name: None
     frame_times_of: FrameTimesOf = lambda name: None
 
-# %% ../../../nbs/io/labels/table.ipynb #921738a0
+# %% ../../../nbs/io/labels/table.ipynb #f1177351
 COLUMNS = ["video", "label", "start", "end", "split"]
 WATCHED, IGNORE = MARKS = ("[watched]", "[ignore]")
 _BACKGROUND = {
@@ -118,7 +118,7 @@ class Row(NamedTuple):
     observation: str = ""  # Which pass over the video: a file, a worksheet, or one of BORIS's observations
     group: str = ""  # What it shares with videos that must lie in its fold, such as the animal
     moment: float = np.nan  # When a point event happened, once it has been given a length to be learned by
-    from_model: bool = False  # It began as a model's detection, so it is no fair test of a model
+    from_model: bool = False  # A model proposed it or picked its stretch, so it is no fair test of a model
     tier: str = ""  # Its ELAN tier, until we know whether that or its text is the class
     draft: str = ""  # The stamp of the detections that it is from. Copies of one file share this
     untouched: bool = False  # Nobody has changed those detections
