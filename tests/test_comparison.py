@@ -64,7 +64,7 @@ def test_a_biased_list_is_corrected(tcm, run, here):
         "all"
     }
     assert (plain["estimate"] < truth / 2).all() and np.allclose(result["estimate"][::2], truth[::2], rtol=0.15)
-    assert not ((truth < result["low"]) | (truth > result["high"])).any() and result["low"].notna().sum() >= 4
+    assert ((result["low"] < truth) & (truth < result["high"])).sum() >= 7  # of eight 95% intervals
 
 
 def test_groups_units_and_the_page(tcm, here):

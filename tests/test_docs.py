@@ -2,11 +2,13 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ROOT, commands, snippets, torchrun
+from helpers import ROOT, commands, person, snippets, torchrun
 
+from tcm.analysis.label_server import Served
 from tcm.cli import app
 from tcm.generated import generate_features, render_motion_clips, render_videos
 
@@ -32,6 +34,8 @@ def test_links_between_notebooks_and_the_sidebar():
 def lab(tmp_path, monkeypatch):
     "The files that the docs speak of."
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Served, "wait", Served.stop)
+    Path("animals.csv").write_text("video,group\ntrain00,a\ntrain01,b\ntrain02,a\ntrain03,b\ntest00,a\n")
     generate_features(tmp_path, {"train": 2, "test": 1}, seconds=16)
     (tmp_path / "features").rename("tracks")
     render_videos(tmp_path, {"train": 2, "test": 1}, seconds=16)
@@ -43,23 +47,28 @@ def lab(tmp_path, monkeypatch):
 def run(tcm, words):
     training = [word for word in words if word.startswith("train")]
     words = words + ["--epochs", "1"] * bool(training) + ["--set", "updates_per_epoch=4"] * (training == ["train"])
+    if "--minutes" in words:
+        words[words.index("--minutes") + 1] = "1"
     if words[0] == "torchrun":
         torchrun(*words[1:])
     elif words[0] == "make":
         assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), flags=re.MULTILINE)
     else:
         tcm(*words[1:])
+    if words[1] == "label" and Path("truth.csv").exists():  # what the person would have done on the page
+        stretches, out = (Path(words[words.index(option) + 1]) for option in ("--stretches", "--out"))
+        earlier = [pd.read_csv(out)] if out.exists() else []
+        pd.concat([*earlier, person(pd.read_csv("truth.csv"), pd.read_csv(stretches))]).to_csv(out, index=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_page(tcm, lab, page):
-    if page == "guides/study":  # which has no test split
-        pd.read_csv("labels.csv").drop(columns="split").to_csv("labels.csv", index=False)
+    if page == "guides/study":  # which begins with no labels, and needs more time than the others have
+        shutil.rmtree("videos")
+        render_videos(Path(), {"train": 4}, seconds=45).drop(columns="split").to_csv("truth.csv", index=False)
+        Path("labels.csv").unlink()
     for words in commands(page):
-        if "corrected/" in words:  # the steps that the study's page leaves to a person
-            shutil.move("labels.csv", "corrected")
-            shutil.move("new.mp4", "videos")
         run(tcm, words)
     for code in snippets(page, "python"):
         exec(code, {})
@@ -68,5 +77,7 @@ def test_page(tcm, lab, page):
 @pytest.mark.slow
 def test_the_examples_in_help(tcm, lab):
     for command in app.registered_commands:
+        if command.name == "sample":  # which needs time that is not labelled
+            shutil.copy("new.mp4", "videos")
         if command.name != "demo":
             run(tcm, command.epilog.split()[1:])

@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 from tcm.analysis.label import label
 from tcm.analysis.label_file import Bar, splice
 from tcm.core.errors import InputError
+from tcm.core.outputs import locked
 from tcm.generated import render_videos
 from tcm.io.labels.read import read_labels
 from tcm.io.video import frames_at
@@ -152,8 +153,9 @@ def test_the_servers_guards(videos, tmp_path):
         for bar in [("dig", 1, 3), ("[Watched]", 2, 3), ("dig", 4, 3)]:
             with pytest.raises(HTTPError, match="400"):
                 client.save(0, [bar])
-        with pytest.raises(InputError, match="another command"):
-            label(videos, out)
+        label(videos, out).stop()  # as when a notebook's cell is run again
+    with locked(out), pytest.raises(InputError, match="another command"):
+        label(videos, out)
     assert list(tmp_path.iterdir()) == []
 
 

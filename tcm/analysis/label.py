@@ -165,7 +165,7 @@ def _proposals(work: Labelling, run: str | Path, inputs: Paths | None, **loading
             proposals[number] = [Bar(**row) for row in inside.to_dict("records")]
     return proposals
 
-# %% ../../nbs/analysis/label.ipynb #2360f8f0
+# %% ../../nbs/analysis/label.ipynb #9b1f144d
 def label(
     videos: Paths,
     out: str | Path,  # A CSV, which may hold labels already
@@ -190,11 +190,11 @@ def label(
     if (blind := table["blind"].any()) and path and design_path(path).exists():
         classes += read_design(path).classes
     _check_classes(classes := _distinct(classes))
-    work = Labelling(Path(out), files, headers, table, classes, _distinct(subjects), encoding)
+    work = Labelling(Path(out).resolve(), files, headers, table, classes, _distinct(subjects), encoding)
     view = work.view(None)
     if run and blind:
         log.info("This is a blind check, so the run's proposals are not shown.")
     elif run:
         work.proposals, table["from_model"] = _proposals(work, run, inputs, rate=rate, **own), True
     log.info(f"{view['finished']:,} of {len(table):,} stretches are done.")
-    return serve(work, Path(out), len(table), port)
+    return serve(work, work.out, len(table), port)

@@ -61,7 +61,7 @@ def application(work: Any, count: int, token: str) -> Starlette:
     routes = [Route(path, respond) for path in ("/", "/stretches/next", "/clips/{number:int}")]
     return Starlette(routes=[*routes, Route("/stretches/{number:int}", respond, methods=["GET", "PUT"])])
 
-# %% ../../nbs/analysis/label_server.ipynb #cbeff0d3
+# %% ../../nbs/analysis/label_server.ipynb #ec60da38
 @dataclass
 class Served:
     "A labelling page that is being served."
@@ -93,9 +93,14 @@ def _listen(port: int, earlier: int) -> socket.socket:
         raise InputError(f"Port {port} cannot be used ({error.strerror}). Choose another --port.") from None
 
 
+_SERVED = dict[Path, Served]()  # So that a notebook's cell can be run again
+
+
 def serve(work: Any, out: Path, count: int, port: int) -> Served:
     "Serve a `Labelling` from another thread."
     memo = out.with_name(f".{out.name}.address")
+    if before := _SERVED.get(out.resolve()):
+        before.stop()
     with ExitStack() as cleanup:
         cleanup.enter_context(locked(out))
         earlier, token = memo.read_text().split() if memo.exists() else ("0", secrets.token_urlsafe(24))
@@ -113,4 +118,5 @@ def serve(work: Any, out: Path, count: int, port: int) -> Served:
         thread.start()
         cleanup.callback(thread.join)
         cleanup.callback(setattr, server, "should_exit", True)
-        return Served(f"http://127.0.0.1:{port}/?token={token}", thread, cleanup.pop_all())
+        _SERVED[out.resolve()] = Served(f"http://127.0.0.1:{port}/?token={token}", thread, cleanup.pop_all())
+    return _SERVED[out.resolve()]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MEASURES', 'divide', 'as_stretches', 'amounts', 'read_stretches', 'check_minutes', 'write_stretches']
 
-# %% ../../nbs/analysis/stretches.ipynb #88518cc4
+# %% ../../nbs/analysis/stretches.ipynb #f136a1cb
+import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -78,7 +79,7 @@ def read_stretches(given: str | Path | pd.DataFrame, encoding: str | None = None
         raise InputError(f"{sheet.name} row {listing(faulty)}: expected a video, a start, and a later end.")
     return table.assign(from_model=read_flag(sheet, "from_model"), blind="chance" in sheet.keys).reset_index(drop=True)
 
-# %% ../../nbs/analysis/stretches.ipynb #f93830ce
+# %% ../../nbs/analysis/stretches.ipynb #d5503597
 def check_minutes(minutes: float, length: float) -> None:
     "Refuse an amount of labelling that makes no sense."
     if not 1 <= length < np.inf:
@@ -96,4 +97,6 @@ def write_stretches(stretches: pd.DataFrame, out: str | Path | None, overwrite: 
         minutes = (stretches["end"] - stretches["start"]).sum() / 60
         videos = counted(stretches["video"].nunique(), "recording")
         log.info(f"Wrote {counted(len(stretches), 'stretch')} to {out}: {minutes:.1f} minutes of {videos}.")
+        labels = "checked.csv" if "chance" in stretches else "labels.csv"
+        log.info(f"To label them: {shlex.join(['tcm', 'label', 'VIDEOS', '--stretches', str(out), '--out', labels])}")
     return stretches

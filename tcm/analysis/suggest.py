@@ -30,15 +30,22 @@ from ..io.labels.watched import complement, intersection
 from ..io.missing import lost_animals, visible, with_missing
 from ..io.video import choose_tones
 
-# %% ../../nbs/analysis/suggest.ipynb #0e16fc26
-def pick(stretches: pd.DataFrame, chances: np.ndarray, examples: np.ndarray, seconds: float) -> pd.DataFrame:
-    "The best of the `stretches`, up to so many `seconds`. `chances` is `(stretches, classes)`."
+# %% ../../nbs/analysis/suggest.ipynb #18ff6b73
+def pick(
+    stretches: pd.DataFrame,
+    chances: np.ndarray,  # (stretches, classes)
+    examples: np.ndarray,  # Of each class, so far
+    seconds: float,
+    lots: np.ndarray | None = None,  # Random values, for every third pick to go by
+) -> pd.DataFrame:
+    "The best of the `stretches`, up to so many `seconds`."
     lengths = (stretches["end"] - stretches["start"]).to_numpy()
     video, videos = pd.factorize(stretches["video"])
     share, taken = max(seconds / len(videos), lengths.max()), np.zeros(len(videos))
     picks, free = list[int](), np.ones(len(stretches), bool)
     while free.any():
-        values = chances @ (1 / (3 + examples)) / np.sqrt(1 + taken[video] / share)
+        values = lots if lots is not None and len(picks) % 3 == 2 else chances @ (1 / (3 + examples))
+        values = values / np.sqrt(1 + taken[video] / share)
         picks.append(best := int(np.where(free, values, -1).argmax()))
         examples = examples + chances[best]
         taken[video[best]] += lengths[best]
@@ -97,7 +104,7 @@ def _varied(
         raise InputError("All of these recordings' time is labelled already.")
     return stretches, kinds(np.vstack([describe(own, free[name]) for name, own in recordings.items()]), seed)
 
-# %% ../../nbs/analysis/suggest.ipynb #0edd680d
+# %% ../../nbs/analysis/suggest.ipynb #fe3d77c9
 @on_device
 def suggest(
     inputs: Inputs,
@@ -132,12 +139,13 @@ def suggest(
         raise InputError("There are only test videos among the inputs. Give some that may be trained on.")
     if detector:
         seen = survey(detector, sources, known, length, rate)
-        stretches, chances = seen.stretches, seen.peaks
+        stretches, chances = seen.stretches, seen.peaks / seen.peaks.max(axis=0).clip(min=1e-6)
         taught = known.segments[~known.segments["video"].isin(tested)]
         examples = taught["label"].value_counts().reindex(detector.classes, fill_value=0).to_numpy()
     else:
         stretches, chances = _varied(dict(_glance(sources, Reading(rate, time_axis))), known, length, seed)
         examples = np.zeros(chances.shape[1])
-    shaken = chances * np.random.default_rng(seed).uniform(0.9, 1, (len(chances), 1))
-    picked = pick(stretches, shaken, examples, 60 * minutes)
+    random = np.random.default_rng(seed)
+    shaken = chances * random.uniform(0.9, 1, (len(chances), 1))
+    picked = pick(stretches, shaken, examples, 60 * minutes, random.random(len(chances)) if run else None)
     return write_stretches(picked.assign(from_model=True) if run else picked, out, overwrite)

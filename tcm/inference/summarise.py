@@ -147,7 +147,7 @@ def results_totals(results: Results) -> pd.DataFrame:
     "The totals of results that are at hand."
     return _totals(_of_results(results, {}, Reading()), math.inf)
 
-# %% ../../nbs/inference/summarise.ipynb #d91a5174
+# %% ../../nbs/inference/summarise.ipynb #f316b316
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -183,7 +183,8 @@ def summarise(
     rounded = table.round(3)
     if sheet is not None:
         animals = read_animals(sheet, list(table["video"].unique()), encoding=options.encoding)
-        table, rounded = (own.join(animals, on="video", rsuffix="_in_sheet") for own in (table, rounded))
+        animals = animals.rename(columns={name: f"{name}_in_sheet" for name in table})
+        table, rounded = (own.join(animals, on="video") for own in (table, rounded))
     if out is not None:
         write_output(out, table_text(rounded, float_format="%.12g"), overwrite)
         log.info(f"Wrote {counted(len(table), 'row')} for {counted(table['video'].nunique(), 'video')} to {out}.")

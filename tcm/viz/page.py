@@ -40,7 +40,7 @@ def _embed(picture: Picture) -> str:
         picture.savefig(buffer, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
-# %% ../../nbs/viz/page.ipynb #bd953f6e
+# %% ../../nbs/viz/page.ipynb #4c0b7df3
 # What a bar on a timeline can be. The third to sixth are the verdicts of `metrics.diagnosis`.
 KINDS = {
     "labelled": "labelled and found",
@@ -56,7 +56,7 @@ _MEANINGS = {
     "duplicate": "The action had been found already",
     "wrong label": "It fits an action of another class",
     "bad boundaries": "It overlaps an action of its class, but by less than half",
-    "background": "None of these",
+    "background": "No labelled action of any class fits it",
 }
 
 

@@ -37,7 +37,7 @@ def verdict(actions: int, found: int, false: int) -> tuple[str, str]:
     share = found / max(actions, found + false)  # the lower of recall and precision
     return ("Good", "good") if share >= 0.8 else ("Fair", "fair") if share >= 0.5 else ("Poor", "poor")
 
-# %% ../../nbs/viz/scores.ipynb #70eba0ee
+# %% ../../nbs/viz/scores.ipynb #cdf7ae0c
 def _confusions(matrix: pd.DataFrame) -> pd.DataFrame:
     pairs = matrix.stack().rename_axis(["true", "found"]).rename("seconds").reset_index()
     pairs["percent"] = 100 * pairs["seconds"] / pairs["true"].map(matrix.sum(axis=1))
@@ -59,9 +59,9 @@ def scored(results: HeldOut, bars: pd.DataFrame, classes: Sequence[str]) -> dict
     truth = truth_of(results.labels, watched)
     found, bouts = (rows[rows["video"].isin(list(watched))] for rows in (results.found, results.bouts))
     tallies, table = tally_watched(truth, bouts, watched), _counts(bars, classes)
-    estimates, (_, labelled, detected) = tallies.estimates(), tallies.times
+    estimates, (both, labelled, detected) = tallies.estimates(), tallies.times
     columns = {name: estimates[f"{name}_by_class"][:, 0] for name in ("frame_f1", "kappa")}
-    columns |= {"labelled": labelled.sum(axis=0), "detected": detected.sum(axis=0)}
+    columns |= {"both": both.sum(axis=0), "labelled": labelled.sum(axis=0), "detected": detected.sum(axis=0)}
     table = table.join(pd.DataFrame(columns, tallies.classes)).fillna({"labelled": 0, "detected": 0})
     return estimates | {
         "table": table.assign(AP=segment_ap(*watched_only(truth, found, watched)).mean(axis=1)),
