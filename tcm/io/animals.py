@@ -16,15 +16,15 @@ from .labels.columns import candidates, count_roles, named_column
 from .names import match_names, name_key, tidy_name
 from .sheets import Sheet, names, read_sheets
 
-# %% ../../nbs/io/animals.ipynb #f295504d
+# %% ../../nbs/io/animals.ipynb #2c164642
 def _videos_in(sheet: Sheet, position: int, videos: Sequence[str]) -> pd.Series:
     cells = names(sheet.column(position))
     return cells.map(match_names(cells.unique(), videos)).dropna()
 
 
 def _texts(sheet: Sheet, position: int) -> pd.Series:
-    cells = names(sheet.column(position)).map(tidy_name)
-    return cells.groupby(cells.map(name_key)).transform("first")
+    cells = names(sheet.column(position)).map(tidy_name).replace(["NA", "#N/A"], "")  # as R and Excel write nothing
+    return cells.groupby(cells.str.normalize("NFKC").str.rstrip(".").map(name_key)).transform("first")
 
 
 def _values(sheet: Sheet, position: int) -> pd.Series:
