@@ -552,11 +552,7 @@ def summarise_command(
 
     summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis, sheet=sheet)
 
-# %% ../nbs/cli.ipynb #142d39b3
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
+# %% ../nbs/cli.ipynb #0294c836
 @app.command("suggest", epilog="Example: tcm suggest videos/ --minutes 10 --out next.csv")
 @reads_labels(without="trust_times")
 def suggest_command(
@@ -580,7 +576,7 @@ def suggest_command(
     reading = {"rate": rate, "time_axis": time_axis, "options": options, "device": device}
     suggest(inputs, minutes, out, run, labels, seed, length=length, overwrite=overwrite, **reading)
 
-# %% ../nbs/cli.ipynb #7c52507f
+# %% ../nbs/cli.ipynb #f4cde6a8
 @app.command("label", epilog="Example: tcm label videos/ --out labels.csv --stretches next.csv --classes dig,groom")
 def label_command(
     videos: Videos,
@@ -601,13 +597,13 @@ def label_command(
     from tcm.analysis.label import label
 
     loading: dict[str, Any] = {"inputs": inputs, "rate": rate, "encoding": encoding, "device": device}
-    served = label(videos, out, stretches, _names(classes), run, port, subjects=_names(subjects), **loading)
+    served = label(videos, out, stretches, classes, run, port, subjects=subjects, **loading)
     print(f"Open {served.url}\nEvery change is saved to {out} at once. Stop with Ctrl-C.", flush=True)
     if sys.stdout.isatty():
         typer.launch(served.url)
     served.wait()
 
-# %% ../nbs/cli.ipynb #d0ea2ffa
+# %% ../nbs/cli.ipynb #58a4a257
 @app.command("sample", epilog="Example: tcm sample run videos/ --minutes 20 --out sample.csv")
 def sample_command(
     run: Run,
@@ -630,7 +626,7 @@ def sample_command(
         minutes,
         out,
         seed,
-        classes=_names(classes),
+        classes=classes,
         length=length,
         rate=rate,
         overwrite=overwrite,

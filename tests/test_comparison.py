@@ -96,12 +96,25 @@ def test_unfinished_stretches_are_not_empty(tcm, here):
     drawn, truth = pd.read_csv("sample.csv"), pd.read_csv("labels.csv")
     person(truth, drawn[:30]).to_csv("checked.csv", index=False)
     assert "Unfinished: 18 of 48" in tcm("compare", "found.csv", "--out", "part.csv", *CHECK).err
+    assert "Unfinished" in tcm("compare", "found.csv", "--out", "part.csv", *CHECK, "--watched", "all").err
     assert np.allclose(pd.read_csv("part.csv")["estimate"][::2], true_rates(truth, 8)[::2], rtol=0.2)
     person(truth, drawn[:4]).to_csv("checked.csv", index=False)
     assert "Only 4 stretches" in tcm("compare", "found.csv", "--out", "part.csv", *CHECK, fails=True).err
     person(truth, drawn).query("label != '[watched]' and video != 'new00'").to_csv("checked.csv", index=False)
     assert "--watched all" in tcm("compare", "found.csv", "--out", "part.csv", *CHECK, fails=True).err
     assert "Unfinished" not in tcm("compare", "found.csv", "--out", "part.csv", *CHECK, "--watched", "all").err
+
+
+def test_doubts_about_the_check_and_the_sheet(tcm, here):
+    pd.read_csv("checked.csv").query("label != 'belt'").to_csv("checked.csv", index=False)
+    with open("animals.csv", "a") as file:
+        file.write("\nlost;mutant;cage9")
+    words = ["compare", "found.csv", "--out", "result.csv", *CHECK, "--sheet", "animals.csv"]
+    said = tcm(*words, "--by", "line").err
+    assert "no belt" in said and "share their Cage" in said and "names lost" in said
+    result = pd.read_csv("result.csv")
+    assert (result["estimate"].isna() == (result["label"] == "belt")).all()
+    assert "Paired: 2 of the units" in tcm(*words, "--by", "cage", "--unit-by", "line").err
 
 
 def test_what_compare_refuses(tcm, run, here):

@@ -156,7 +156,10 @@ def test_the_servers_guards(videos, tmp_path):
         label(videos, out).stop()  # as when a notebook's cell is run again
     with locked(out), pytest.raises(InputError, match="another command"):
         label(videos, out)
-    assert list(tmp_path.iterdir()) == []
+    assert not out.exists()
+    for stretches, is_same in [(STRETCHES, True), (STRETCHES[::-1], False)]:
+        with serving(videos, out, stretches) as again:
+            assert (again.url == client.url) == is_same
 
 
 def test_proposals_are_shown_except_in_a_blind_check(run, generated, tmp_path):
@@ -217,6 +220,7 @@ def test_labelling_by_keyboard_through_a_reload_and_a_kill(page, tcm, tmp_path):
                 expect(page.locator("#status")).to_have_text("Not saved")
                 process, again = start_command(*words)
                 assert again == url
+            step_to(page, 20)
             page.keyboard.press("Enter")
         expect(page.locator("#progress")).to_have_text("Stretch 3 of 3. 2 done so far.", timeout=20_000)
         page.keyboard.press("1")  # and it is left half made
@@ -244,9 +248,19 @@ def test_dragging_subjects_and_a_conflict(page, videos, tmp_path):
         page.mouse.down()
         page.mouse.move(panel["x"] + panel["width"] * (4.02 - since) / (until - since), panel["y"], steps=3)
         page.mouse.up()
-        page.keyboard.press("Enter")
-        expect(page.locator("#progress")).to_contain_text("Stretch 2")
-        assert saved(out, "subject") == [["a", "[watched]", 2, 5, ""], ["a", "dig", 2, 4, "right"]]
+        for key in [".", "1", "ArrowRight", "ArrowRight", "Shift+ArrowLeft", "Enter"]:  # going back ends that bout
+            page.keyboard.press(key)
+        expect(page.locator("#trouble")).to_contain_text("not seen this stretch to its end")
+        for _ in range(30):  # held down, which must finish only this one
+            page.keyboard.down("Enter")
+            page.wait_for_timeout(30)
+        expect(page.locator("#progress")).to_have_text("Stretch 2 of 3. 1 done so far.")
+        assert saved(out, "subject") == [
+            ["a", "[watched]", 2, 5, ""],
+            ["a", "dig", 2, 4, "right"],
+            ["a", "dig", 4, 4.08, "left"],
+        ]
+        page.keyboard.press("ArrowRight")
         out.write_text(theirs := out.read_text() + "a,sit,6,7,\n")
         step_to(page, 6)
         page.keyboard.press("1")

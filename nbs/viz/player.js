@@ -99,11 +99,11 @@ class Player {
   follow() {
     const video = this.video;
     cancelAnimationFrame(this.frame);
+    this.onTime(this.time);
     if (this.span && video.readyState && !video.seeking && (this.time >= this.span[1] || video.ended)) {
       if (byId("loop").checked) this.play(...this.span);
       else { video.pause(); this.span = null; }
     }
-    this.onTime(this.time);
     if (!video.paused) this.frame = requestAnimationFrame(() => this.follow());
   }
 

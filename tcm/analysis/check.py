@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_run', 'Check', 'agreement']
 
-# %% ../../nbs/analysis/check.ipynb #973ef43a
+# %% ../../nbs/analysis/check.ipynb #c21f95ff
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from .estimate import by_place
 from .stretches import amounts, as_stretches, read_stretches
 from ..core.errors import InputError, counted, listing
 from ..io.labels.read import name_of, read_labels
-from ..io.labels.table import IGNORE, LabelOptions, Labels
+from ..io.labels.table import WATCHED, LabelOptions, Labels
 from ..io.labels.watched import marked_spans, within
 from ..io.names import spelled_as
 from ..io.results import Records
@@ -37,20 +37,20 @@ def check_run(design: Design, records: Records) -> None:
         if abs(record.seconds - own.seconds) > 0.01:
             raise InputError(f"{video} lasts {record.seconds:g} s in the results, and {own.seconds:g} s in the sample.")
 
-# %% ../../nbs/analysis/check.ipynb #f265a966
+# %% ../../nbs/analysis/check.ipynb #9f07cbb9
 def _finished(design: Design, labels: Labels, answer: str | None) -> np.ndarray:
     stretches, marked = design.stretches(), marked_spans(labels.table)
-    videos = design.recordings if answer == "all" else design.recordings.keys() & set(labels.videos())
-    if answer == "all":
-        marked = marked_spans(labels.table[labels.table["label"] == IGNORE])
+    says_all = answer == "all" and not (labels.table["label"] == WATCHED).any()  # marks say more than the option
+    videos = design.recordings if says_all else design.recordings.keys() & set(labels.videos())
     spans = within(marked, {video: design.recordings[video].record.seconds + 1 for video in videos})
     covered = amounts(stretches, as_stretches(spans).assign(label=""), [""])[:, 0, 0]
     lengths = (stretches["end"] - stretches["start"]).to_numpy()
     finished = covered >= np.maximum(lengths - 0.1, lengths / 2)
-    if not answer and not finished.all() and (unmarked := sorted(set(videos) - set(marked))):
+    unmarked = sorted(set(videos) - set(labels.table["video"][labels.table["label"] == WATCHED]))
+    if unmarked and not says_all and not finished.all():
         raise InputError(
             f"The check has no [watched] rows for {listing(unmarked, 3)}, so an empty stretch cannot be told from an "
-            "unfinished one. Add them, or if every stretch was labelled, pass --watched all."
+            "unfinished one. Add them. If every stretch was labelled, leave out all marks and pass --watched all."
         )
     return finished
 
@@ -82,12 +82,18 @@ class Check:
             notes.append(f"Left out, since the run has no such class: {listing(new)}.")
         if left := int((~finished).sum()):
             total = counted(len(finished), "stretch")
-            notes.append(f"Unfinished: {left:,} of {total}. They are left out, and the rest stand for more.")
+            notes.append(f"Unfinished: {left:,} of {total}. The figures rest on the others alone.")
             if finished[finished.argmin() :].any():
                 notes.append(
                     "They are not the last ones. If they were skipped for what they show, the figures are biased."
                 )
         return cls(design, actions, finished, notes)
+
+    def unscored(self) -> list[str]:
+        "The classes that the check lacks, though the model expects ten seconds or more of them in it."
+        expected = np.array([stretch.predicted for stretch in self.design.drawn])[self.finished, :, 0].sum(axis=0)
+        seen = set(self.actions["label"])
+        return [name for name, seconds in zip(self.design.classes, expected) if seconds >= 10 and name not in seen]
 
     def weights(self, groups: pd.Series) -> np.ndarray:
         "How many stretches each one stands for, given each recording's group."

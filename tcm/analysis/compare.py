@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Table', 'group_rates', 'rate_table', 'compare']
 
-# %% ../../nbs/analysis/compare.ipynb #74b118ea
+# %% ../../nbs/analysis/compare.ipynb #6fb04398
 from itertools import combinations, product
 from pathlib import Path
 from typing import TypeAlias
@@ -21,25 +21,29 @@ from ..core.errors import InputError, listing, log
 from ..core.files import table_text
 from ..core.outputs import claim, write_output
 from ..inference.summarise import results_totals
-from ..io.animals import read_animals
+from ..io.animals import Animals, read_animals
 from ..io.labels.read import name_of
 from ..io.labels.table import LabelOptions
 from ..io.labels.watched import seconds_in
 from ..io.result_files import read_results
 from ..io.results import Results, record_path
+from ..io.sheets import header_key
 
-# %% ../../nbs/analysis/compare.ipynb #75e2a2fc
+# %% ../../nbs/analysis/compare.ipynb #f132e8f3
 Table: TypeAlias = str | Path | pd.DataFrame
 
 
 def _plan(
     videos: list[str], sheet: Table | None, by: str | None, unit_by: str | None, encoding: str | None
-) -> pd.DataFrame:
-    "The `group` and the `unit` of each video that is compared."
+) -> tuple[pd.DataFrame, list[str]]:
+    "The `group` and the `unit` of each video that is compared, and notes on the sheet."
     columns = [name for name in (by, unit_by) if name]
     if (sheet is None) == bool(columns):
         raise InputError("--sheet and --by go together: the sheet of animals, and its column that names the groups.")
-    animals = pd.DataFrame(index=videos) if sheet is None else read_animals(sheet, videos, columns, encoding)
+    bare = Animals(pd.DataFrame(index=videos), [], [])
+    animals, notes, repeating = bare if sheet is None else read_animals(sheet, videos, columns, encoding)
+    if not unit_by and (hint := [name for name in repeating if header_key(name) != header_key(by or "")]):
+        notes.append(f"Recordings share their {listing(hint)}, yet each counts as independent. See --unit-by.")
     for column in columns:
         if len(blank := animals.index[animals[column] == ""]):
             raise InputError(f"The sheet has no {column} for {listing(blank)}. Fill it in, or delete those rows.")
@@ -48,7 +52,7 @@ def _plan(
     )
     if plan["group"].nunique() > 30:
         raise InputError(f"--by {by} makes {plan['group'].nunique()} groups, and the limit is 30.")
-    return plan.sort_index()
+    return plan.sort_index(), notes
 
 
 def group_rates(totals: Totals, plan: pd.DataFrame) -> dict[str, Rates]:
@@ -85,7 +89,7 @@ def rate_table(rates: dict[str, Rates], classes: list[str], is_corrected: bool) 
     tables = [_rows(" - ".join(names), [rates[name] for name in names], classes, is_corrected) for names in chosen]
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/analysis/compare.ipynb #a4587293
+# %% ../../nbs/analysis/compare.ipynb #f80ea6f4
 def _read(found: Table, options: LabelOptions) -> Results:
     results = read_results(found, LabelOptions(encoding=options.encoding))
     if results is None or not results.records or not set(results.found["video"]) <= set(results.records):
@@ -117,17 +121,23 @@ def _corrected_rates(check: Check, plan: pd.DataFrame) -> dict[str, Rates]:
     )
 
 
-def _notes(table: pd.DataFrame, check: Check | None) -> list[str]:
+def _notes(table: pd.DataFrame, plan: pd.DataFrame, check: Check | None) -> list[str]:
     uncorrected = (
         "These figures are uncorrected: they are the model's own, and may be far from a person's. "
         "To correct them, draw a check with `tcm sample`, label it, and pass --sample and --checked."
     )
     notes = list(check.notes) if check else [uncorrected]
+    if check and (unscored := check.unscored()):
+        notes.append(
+            f"The check has no {listing(unscored)}, though the model finds plenty. Was that scored? It gets no figure."
+        )
+    if shared := int((plan.groupby("unit")["group"].nunique() > 1).sum()):
+        notes.append(f"Paired: {shared} of the units are in several groups. If they only share a number, rename them.")
     if rare := sorted(set(table["label"][table["caveat"].str.contains("rare")])):
         notes.append(f"Too rare for an honest interval, in some rows or all: {listing(rare, 20)}.")
     return notes
 
-# %% ../../nbs/analysis/compare.ipynb #81272191
+# %% ../../nbs/analysis/compare.ipynb #66b3e747
 def compare(
     found: Table,  # What `detect` wrote or returned
     out: str | Path | None = None,  # A CSV, or an HTML page
@@ -149,15 +159,17 @@ def compare(
         claim([Path(out)], overwrite, [*needed, *map(record_path, needed)], [".csv", ".html", ".htm"])
     results = _read(found, options)
     listed, recordings, classes = _listed(results)
-    plan = _plan(list(recordings.index), sheet, by, unit_by, options.encoding).join(recordings)
+    plan, doubts = _plan(list(recordings.index), sheet, by, unit_by, options.encoding)
+    plan = plan.join(recordings)
     points = group_rates(listed, plan)
     check = None if sample is None or checked is None else Check.read(sample, checked, options)
     if check:
         check_run(check.design, {video: results.records[video] for video in plan.index})
         table = rate_table(_corrected_rates(check, plan), check.design.classes, True)
+        table.loc[table["label"].isin(check.unscored()), ["estimate", "caveat"]] = [np.nan, "not in the check"]
     else:
         table = rate_table(points, classes, False)
-    for note in (notes := _notes(table, check)):
+    for note in (notes := _notes(table, plan, check) + doubts):
         log.warning(note)
     rows = table.drop(columns=["caveat", "is_difference"])
     rows["note"] = table["caveat"] if check else ("uncorrected; " + table["caveat"]).str.strip("; ")

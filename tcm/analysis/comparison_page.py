@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_groups', 'Comparison']
 
-# %% ../../nbs/analysis/comparison_page.ipynb #9298478a
+# %% ../../nbs/analysis/comparison_page.ipynb #2236cca4
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -15,7 +15,6 @@ import pandas as pd
 
 from .check import Check, agreement
 from .estimate import Rates
-from ..core.errors import listing
 from ..io.labels.table import actions_in
 from ..io.results import Results, record_notes
 from ..viz.page import render
@@ -38,7 +37,7 @@ def plot_groups(label: str, points: dict[str, np.ndarray], rows: pd.DataFrame) -
         figure.suptitle(shorten(label), size=10, weight="bold")
     return figure
 
-# %% ../../nbs/analysis/comparison_page.ipynb #35b8abbc
+# %% ../../nbs/analysis/comparison_page.ipynb #59824a76
 @dataclass
 class Comparison:
     "All that the page shows."
@@ -67,16 +66,13 @@ class Comparison:
         for label, rows in self.table[self.table["label"].isin(self.classes)].groupby("label"):
             place = self.classes.index(label)
             figures[label] = plot_groups(label, {name: own.values[:, place] for name, own in self.points.items()}, rows)
-        notes = self.notes + record_notes(records)
-        if absent := [video for video in records if video not in self.plan.index and records[video].status != "failed"]:
-            notes.append(f"Left out, with no row in the sheet or no watched time: {listing(absent, 20)}.")
         return render(
             "comparison",
             table=self.table,
             figures=figures,
             groups={name: len(own.units) for name, own in self.points.items()},
             unit=self.unit,
-            notes=notes,
+            notes=self.notes + record_notes(records),
             recordings=len(self.plan),
             minutes=self.plan["minutes"].sum(),
             runs=sorted({records[video].run for video in self.plan.index} - {""}),

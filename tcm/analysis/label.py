@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Change', 'Labelling', 'label']
 
-# %% ../../nbs/analysis/label.ipynb #0a67a0d2
+# %% ../../nbs/analysis/label.ipynb #3513e9fb
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from .design import design_path, read_design
-from .label_file import Bar, VideoLabels, are_done, read_table, with_stretch
+from .label_file import Bar, VideoLabels, are_done, labelled_throughout, read_table, with_stretch
 from .label_server import Conflict, Served, serve
 from .stretches import as_stretches, divide, read_stretches
 from ..core.config import RunConfig
@@ -26,12 +26,12 @@ from ..core.files import Paths, by_stem, find_files, write_text
 from ..core.outputs import claim, run_files
 from ..io.labels.table import actions_in, as_marks
 from ..io.labels.watched import cut_to
-from ..io.names import match_names, name_key, tidy_name
+from ..io.names import as_names, match_names, tidy_name
 from ..io.video import VIDEO_SUFFIXES, Header, read_header
 from ..viz.page import render
 from ..viz.player import Excerpt, panel
 
-# %% ../../nbs/analysis/label.ipynb #25a6fd2b
+# %% ../../nbs/analysis/label.ipynb #98409a38
 class Change(BaseModel):
     "What the page sends."
 
@@ -76,7 +76,7 @@ class Labelling:
         own, excerpt = VideoLabels(sheet, rows, video, self.headers[video].seconds), self.excerpt(number)
         bars = own.bars(start, end)
         proposed = [] if bars or done[number] else self.proposals.get(number, [])
-        self.classes = _distinct([*self.classes, *sorted(set(actions_in(rows)["label"]))])
+        self.classes = as_names([*self.classes, *sorted(set(actions_in(rows)["label"]))])
         return {
             "number": number,
             "count": len(done),
@@ -111,13 +111,6 @@ class Labelling:
             self.proposals.pop(number, None)
             view = self.view(number)
         return {name: view[name] for name in ("version", "finished", "next")}
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    firsts = dict[str, str]()
-    for name in filter(None, map(tidy_name, names)):
-        firsts.setdefault(name_key(name), name)
-    return list(firsts.values())
 
 
 def _check_classes(names: Sequence[str]) -> None:
@@ -165,16 +158,16 @@ def _proposals(work: Labelling, run: str | Path, inputs: Paths | None, **loading
             proposals[number] = [Bar(**row) for row in inside.to_dict("records")]
     return proposals
 
-# %% ../../nbs/analysis/label.ipynb #9b1f144d
+# %% ../../nbs/analysis/label.ipynb #3fb18766
 def label(
     videos: Paths,
     out: str | Path,  # A CSV, which may hold labels already
     stretches: str | Path | pd.DataFrame | None = None,
-    classes: Sequence[str] = (),
+    classes: str | Sequence[str] = (),
     run: str | Path | None = None,  # Whose proposals to correct
     port: int = 0,  # Any free one by default
     *,
-    subjects: Sequence[str] = (),
+    subjects: str | Sequence[str] = (),
     inputs: Paths | None = None,  # What the run reads, if that is not the videos
     rate: float | None = None,
     encoding: str | None = None,
@@ -186,15 +179,20 @@ def label(
     path = Path(stretches) if isinstance(stretches, str | Path) else None
     claim([Path(out)], True, [*files.values(), *filter(None, [path]), *(run_files(run) if run else [])], [".csv"])
     table, headers = _stretches(files, stretches, encoding)
-    classes = [*classes, *(RunConfig.read(run, "detector").classes if run else [])]
+    classes = [*as_names(classes), *(RunConfig.read(run, "detector").classes if run else [])]
     if (blind := table["blind"].any()) and path and design_path(path).exists():
         classes += read_design(path).classes
-    _check_classes(classes := _distinct(classes))
-    work = Labelling(Path(out).resolve(), files, headers, table, classes, _distinct(subjects), encoding)
-    view = work.view(None)
+    _check_classes(classes := as_names(classes))
+    work = Labelling(Path(out).resolve(), files, headers, table, classes, as_names(subjects), encoding)
+    view, rows = work.view(None), read_table(work.out, list(files), encoding)[1]
+    if whole := sorted(labelled_throughout(rows) & set(headers)):
+        log.warning(
+            f"{out} has rows but no [watched] marks for {listing(whole)}, which says that all of their time is done. "
+            "If it is not, add a [watched] row for each stretch that was labelled."
+        )
     if run and blind:
         log.info("This is a blind check, so the run's proposals are not shown.")
     elif run:
         work.proposals, table["from_model"] = _proposals(work, run, inputs, rate=rate, **own), True
     log.info(f"{view['finished']:,} of {len(table):,} stretches are done.")
-    return serve(work, work.out, len(table), port)
+    return serve(work, work.out, len(table), table.to_csv(), port)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Conflict', 'application', 'Served', 'serve']
 
-# %% ../../nbs/analysis/label_server.ipynb #447221ec
+# %% ../../nbs/analysis/label_server.ipynb #031a1757
+import hmac
 import secrets
 import socket
 import threading
@@ -61,7 +62,7 @@ def application(work: Any, count: int, token: str) -> Starlette:
     routes = [Route(path, respond) for path in ("/", "/stretches/next", "/clips/{number:int}")]
     return Starlette(routes=[*routes, Route("/stretches/{number:int}", respond, methods=["GET", "PUT"])])
 
-# %% ../../nbs/analysis/label_server.ipynb #ec60da38
+# %% ../../nbs/analysis/label_server.ipynb #e8dcc539
 @dataclass
 class Served:
     "A labelling page that is being served."
@@ -96,20 +97,20 @@ def _listen(port: int, earlier: int) -> socket.socket:
 _SERVED = dict[Path, Served]()  # So that a notebook's cell can be run again
 
 
-def serve(work: Any, out: Path, count: int, port: int) -> Served:
-    "Serve a `Labelling` from another thread."
+def serve(work: Any, out: Path, count: int, task: str, port: int) -> Served:
+    "Serve a `Labelling` from another thread. `task` is a text that differs if its stretches do."
     memo = out.with_name(f".{out.name}.address")
     if before := _SERVED.get(out.resolve()):
         before.stop()
     with ExitStack() as cleanup:
         cleanup.enter_context(locked(out))
-        earlier, token = memo.read_text().split() if memo.exists() else ("0", secrets.token_urlsafe(24))
+        earlier, secret = memo.read_text().split() if memo.exists() else ("0", secrets.token_urlsafe(24))
+        token = hmac.new(secret.encode(), task.encode(), "sha256").hexdigest()[:32]
         listener = cleanup.enter_context(_listen(port, int(earlier)))
         port = listener.getsockname()[1]
         with atomic(memo) as partial:
             partial.touch(0o600)
-            partial.write_text(f"{port} {token}")
-        cleanup.callback(memo.unlink, missing_ok=True)
+            partial.write_text(f"{port} {secret}")
         config = uvicorn.Config(
             application(work, count, token), log_config=None, ws="none", timeout_graceful_shutdown=2
         )

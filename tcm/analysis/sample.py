@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['chances', 'draw', 'Population', 'sample']
 
-# %% ../../nbs/analysis/sample.ipynb #435554cf
+# %% ../../nbs/analysis/sample.ipynb #4d6fbd28
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .design import Design, Drawn, Recording, design_path
+from .design import Design, Drawn, Recording, design_path, read_design
 from .stretches import amounts, as_stretches, check_minutes, write_stretches
 from .survey import run_labels, survey
 from ..core.devices import Device, on_device
@@ -25,7 +26,7 @@ from ..inference.detector import Detector
 from ..io.dataset import read_truth
 from ..io.inputs import Inputs, find_inputs
 from ..io.labels.watched import seconds_in
-from ..io.names import spelled_as
+from ..io.names import as_names, spelled_as
 
 # %% ../../nbs/analysis/sample.ipynb #6d734c6c
 def chances(scores: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
@@ -105,7 +106,7 @@ class Population:
         drawn = [Drawn(**row, chance=own, predicted=predicted) for row, own, predicted in rows]
         return self.blank.model_copy(update={"seed": seed, "drawn": drawn})
 
-# %% ../../nbs/analysis/sample.ipynb #95912410
+# %% ../../nbs/analysis/sample.ipynb #25b79129
 @on_device
 def sample(
     run: str | Path,
@@ -114,7 +115,7 @@ def sample(
     out: str | Path | None = None,  # A CSV, beside which goes its design
     seed: int = 0,
     *,
-    classes: Sequence[str] = (),  # Those that matter most; all by default
+    classes: str | Sequence[str] = (),  # Those that matter most; all by default
     length: float = 5,  # Of a stretch, in seconds
     rate: float | None = None,
     overwrite: bool = False,
@@ -123,11 +124,17 @@ def sample(
 ) -> pd.DataFrame:
     "Stretches for a blind check."
     check_minutes(minutes, length)
+    classes = as_names(classes)
     if out is not None:
         claim([Path(out)], overwrite, run_files(run), [".csv"])
         claim([design_path(Path(out))], overwrite)
     design = Population.of(run, inputs, length, rate, **own).draw(minutes, seed, classes)
     if out is not None:
+        with suppress(InputError):
+            if not (before := read_design(out)).stretches().equals(design.stretches()):
+                log.warning(
+                    f"This replaces another sample (seed {before.seed}). A check of that one will not fit this one."
+                )
         write_output(design_path(Path(out)), design.model_dump_json(), overwrite)
     table = write_stretches(design.stretches().assign(from_model=True), out, overwrite)
     if out is not None:

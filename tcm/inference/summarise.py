@@ -147,7 +147,7 @@ def results_totals(results: Results) -> pd.DataFrame:
     "The totals of results that are at hand."
     return _totals(_of_results(results, {}, Reading()), math.inf)
 
-# %% ../../nbs/inference/summarise.ipynb #f316b316
+# %% ../../nbs/inference/summarise.ipynb #099d2cc2
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -182,7 +182,9 @@ def summarise(
     table = _totals(account, bin_seconds or math.inf)
     rounded = table.round(3)
     if sheet is not None:
-        animals = read_animals(sheet, list(table["video"].unique()), encoding=options.encoding)
+        animals, notes, _ = read_animals(sheet, list(table["video"].unique()), encoding=options.encoding)
+        for note in notes:
+            log.warning(note)
         animals = animals.rename(columns={name: f"{name}_in_sheet" for name in table})
         table, rounded = (own.join(animals, on="video") for own in (table, rounded))
     if out is not None:

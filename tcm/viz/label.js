@@ -10,8 +10,15 @@ const player = new Player(time => {
   if (isLoading) return;
   timeline.show(time);
   say("clock", `${time.toFixed(2)} s`);
+  if (time > stretch.end - 0.5) stretch.mayFinish = true;
   for (const bar of stretch.bars.filter(bar => bar.isOpen)) {
-    const before = bar.end;
+    const before = bar.end, isWaiting = bar.start === stretch.start && bar.end - bar.start < 1.5 / player.rate;
+    if (time < bar.start - 1 / player.rate && !isWaiting) {  // a loop, or a jump back: it ends where it had reached
+      bar.isOpen = false;
+      draw();
+      save();
+      continue;
+    }
     bar.end = Math.max(now(), Math.min(bar.start + 1 / player.rate, stretch.end));
     timeline.place(timeline.buttons.get(bar), bar.start, bar.end);
     if (Math.floor(2 * before) !== Math.floor(2 * bar.end)) save();  // so that a closed tab loses half a second at most
@@ -212,8 +219,12 @@ async function leave(destination, andPlay) {
   if (stretch === before) await show(destination(), andPlay && stretch.finished < stretch.count);
 }
 
-function finish() {
-  if (!player.link) return;
+function finish(event) {
+  if (isLoading || !player.link || event.repeat) return;
+  if (!stretch.mayFinish && !stretch.done) {
+    stretch.mayFinish = true;
+    return say("trouble", "You have not seen this stretch to its end. If it is done all the same, press Enter again.");
+  }
   edit(() => {
     for (const bar of stretch.bars.filter(bar => bar.isOpen)) Object.assign(bar, {end: stretch.end, isOpen: false});
     stretch.done = true;
@@ -243,6 +254,8 @@ byId("new").onsubmit = event => {
   input.blur();
   draw();
 };
+window.onfocus = window.onblur = () => { byId("focus").hidden = document.hasFocus(); };  // as in a notebook
+window.onfocus();
 window.onbeforeunload = event => { if (saved < changes) event.preventDefault(); };
 
 player.listen({

@@ -102,7 +102,7 @@ def records_of(rows: pd.DataFrame) -> dict[str, dict[str, Any]]:
         records[row.video] = record | {"classes": classes}
     return records
 
-# %% ../../../nbs/io/labels/drafts.ipynb #f7ae753d
+# %% ../../../nbs/io/labels/drafts.ipynb #e1dc8955
 PICKED = ".picked-by-a-model.csv"
 
 
@@ -121,7 +121,7 @@ def mark_picked(labels: Labels, path: Path) -> None:
     "Set `from_model` for the videos in which a model's picks were labelled. `path` is the labels' file or folder."
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     for picks in (_read_picks(own) for own in (folder, folder.parent) if (own / PICKED).exists()):
-        picks["video"] = picks["video"].map(match_names(picks["video"].unique(), labels.videos()))
+        picks["video"] = picks["video"].map(match_names(picks["video"].unique(), labels.videos())).astype(str)
         pairs = labels.table.query("label == @WATCHED").reset_index().merge(picks, on="video", suffixes=("", "_picked"))
         near = pairs[["start", "end"]].sub(pairs[["start_picked", "end_picked"]].to_numpy()).abs() < 0.5
         is_picked = near.groupby(pairs["index"]).any().all(axis=1)
