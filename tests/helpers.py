@@ -35,7 +35,7 @@ def person(truth, stretches):
     "What somebody who sees the `truth` would write for these stretches."
     stretches, rows = stretches[["video", "start", "end"]], []
     for video, start, end in stretches.to_numpy():
-        own = truth.query("video == @video and end > @start and start < @end")
+        own = truth[(truth["video"] == video) & (truth["end"] > start) & (truth["start"] < end)]
         rows.append(own.assign(start=own["start"].clip(lower=start), end=own["end"].clip(upper=end)))
     return pd.concat([stretches.assign(label="[watched]"), *rows])[["video", "label", "start", "end"]]
 
