@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['pick', 'describe', 'kinds', 'suggest']
 
-# %% ../../nbs/analysis/suggest.ipynb #7d6297d1
+# %% ../../nbs/analysis/suggest.ipynb #422ff0f7
 import math
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,16 @@ import pandas as pd
 from .stretches import as_stretches, check_minutes, divide, write_stretches
 from .survey import labelled_time, rows_in, run_labels, survey
 from ..core.devices import Device, on_device
-from ..core.errors import InputError, listing, log, progress
+from ..core.errors import InputError, listing, log
 from ..core.outputs import claim, run_files
-from ..features import Clock, Features
+from ..features import Features
+from ..frontends.glance import glance
 from ..inference.detector import Detector
 from ..io.dataset import read_truth
-from ..io.feature_files import Source
-from ..io.footage import Lookout
-from ..io.inputs import Inputs, Layout, Reading, find_inputs, is_video
+from ..io.inputs import Inputs, Reading, find_inputs
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.watched import complement, intersection
-from ..io.missing import lost_animals, visible, with_missing
-from ..io.video import choose_tones
+from ..io.missing import visible
 
 # %% ../../nbs/analysis/suggest.ipynb #18ff6b73
 def pick(
@@ -75,23 +72,7 @@ def kinds(descriptions: np.ndarray, seed: int) -> np.ndarray:
     count = min(12, len(np.unique(scaled, axis=0)))
     return np.eye(count)[KMeans(count, random_state=seed).fit_predict(scaled)]
 
-# %% ../../nbs/analysis/suggest.ipynb #7c7f2495
-def _glance(sources: Mapping[str, Source], reading: Reading) -> Iterator[tuple[str, Features]]:
-    "Each recording's values and missing time, with no model."
-    videos = {name: source.path for name, source in sources.items() if is_video(source)}
-    if 0 < len(videos) < len(sources):
-        raise InputError(f"The inputs are partly features and partly videos ({listing(videos, 3)}). Give one kind.")
-    if not videos:
-        arrays = Layout().open(sources, reading)
-        yield from ((name, with_missing(own, lost_animals(own.values, arrays.columns))) for name, own in arrays.items())
-        return
-    tones = choose_tones(videos.values())
-    for name, path in progress(videos.items(), "Reading"):
-        lookout = Lookout(path, 3, (8, 8), tones=tones)
-        values = np.array([picture.mean(axis=2).ravel() for picture in lookout], np.float32)
-        yield name, Features(values, Clock(3), lookout.duration, lookout.findings()["missing"])
-
-
+# %% ../../nbs/analysis/suggest.ipynb #e27f4ac1
 def _varied(
     recordings: dict[str, Features], labels: Labels, seconds: float, seed: int
 ) -> tuple[pd.DataFrame, np.ndarray]:
@@ -104,7 +85,7 @@ def _varied(
         raise InputError("All of these recordings' time is labelled already.")
     return stretches, kinds(np.vstack([describe(own, free[name]) for name, own in recordings.items()]), seed)
 
-# %% ../../nbs/analysis/suggest.ipynb #fe3d77c9
+# %% ../../nbs/analysis/suggest.ipynb #d228e551
 @on_device
 def suggest(
     inputs: Inputs,
@@ -143,7 +124,7 @@ def suggest(
         taught = known.segments[~known.segments["video"].isin(tested)]
         examples = taught["label"].value_counts().reindex(detector.classes, fill_value=0).to_numpy()
     else:
-        stretches, chances = _varied(dict(_glance(sources, Reading(rate, time_axis))), known, length, seed)
+        stretches, chances = _varied(dict(glance(sources, Reading(rate, time_axis))), known, length, seed)
         examples = np.zeros(chances.shape[1])
     random = np.random.default_rng(seed)
     shaken = chances * random.uniform(0.9, 1, (len(chances), 1))
