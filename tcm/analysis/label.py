@@ -158,7 +158,7 @@ def _proposals(work: Labelling, run: str | Path, inputs: Paths | None, **loading
             proposals[number] = [Bar(**row) for row in inside.to_dict("records")]
     return proposals
 
-# %% ../../nbs/analysis/label.ipynb #3fb18766
+# %% ../../nbs/analysis/label.ipynb #6bae4027
 def label(
     videos: Paths,
     out: str | Path,  # A CSV, which may hold labels already
@@ -175,7 +175,7 @@ def label(
 ) -> Served:
     "Start serving the page. The result shows itself in a notebook, and has the `url`, `wait` and `stop`."
     if not (files := by_stem(find_files(videos, VIDEO_SUFFIXES))):
-        raise InputError("There are no videos to label. Poses and features cannot be played: give their videos.")
+        raise InputError("There are no videos to label. For poses or features, give the videos that they came from.")
     path = Path(stretches) if isinstance(stretches, str | Path) else None
     claim([Path(out)], True, [*files.values(), *filter(None, [path]), *(run_files(run) if run else [])], [".csv"])
     table, headers = _stretches(files, stretches, encoding)
