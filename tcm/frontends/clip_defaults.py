@@ -42,7 +42,7 @@ def model_defaults(backbone: str | None, width: float, height: float, size: int 
     own = TINY if backbone == "tiny" else MODEL | {"backbone": backbone or MODEL["backbone"]}
     return own | {"size": size or int(np.clip(min(width, height) * 224 / 256 // 16 * 16, 32, 160))}
 
-# %% ../../nbs/frontends/clip_defaults.ipynb #1fe7509d
+# %% ../../nbs/frontends/clip_defaults.ipynb #59b0fa25
 TRIAL_UPDATES = 200
 CLEAR = 0.7  # From this skill in other scenes, a probe leaves too little to gain for a trial to be worth its time
 
@@ -58,9 +58,9 @@ class Probed(NamedTuple):
         "0 for guessing, and 1 for no mistake."
         return (accuracy - 1 / self.n_classes) / (1 - 1 / self.n_classes)
 
-    def is_enough(self, small: float) -> bool:
-        "Whether the small network's trial makes one of motion alone needless."
-        return small > self.elsewhere and self.skill(small) >= 0.5
+    def is_enough(self, small: float, n_clips: int) -> bool:
+        "Whether the small network's trial, scored on `n_clips`, makes one of motion alone needless."
+        return n_clips >= 30 and small > self.elsewhere and self.skill(small) >= 0.5
 
     def best_backbone(self, small: float, motion: float) -> str | None:
         "From the accuracies of their trials. None is the pretrained network."

@@ -217,7 +217,7 @@ def _learner(dataset: Dataset, settings: RecognizerSettings, model: Any, cbs: An
     learn = RunLearner(model, train, valid, loss, settings.schedule, metrics, cbs, tuning.fraction_of)
     return learn.add_cbs([GradientAccumulation(size * parts)] if parts > 1 else [])
 
-# %% ../../nbs/train/recognizer.ipynb #7bf12a4e
+# %% ../../nbs/train/recognizer.ipynb #f06bbfca
 def _trial(part: Dataset, chosen: dict[str, Any], updates: int | None = None) -> tuple[float, RunLearner]:
     "The mean class accuracy on the `val` clips of a `trial_part` after a short training, and the learner."
     if updates and chosen.get("epochs", 0) * len(part.videos("train")) / 16 > updates:  # a user's may only shorten it
@@ -235,7 +235,7 @@ def _from_scratch(part: Dataset, chosen: dict[str, Any], probed: Probed) -> dict
     "The settings of a network of our own, if one beats the probe."
     small, _ = _trial(part, chosen | {"backbone": "small"}, TRIAL_UPDATES)
     log.info(f"After a short trial, a small network names {small:.0%} of them.")
-    if probed.is_enough(small):
+    if probed.is_enough(small, len(part.videos("val"))):
         return {"backbone": "small"}
     motion, learn = _trial(part, chosen | {"backbone": "motion"}, TRIAL_UPDATES)
     log.info(f"From motion alone, it names {motion:.0%}.")
