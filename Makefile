@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Tests run two at a time with one thread each, which is quicker than one at a time with two.
 SINGLE := OMP_NUM_THREADS=1
 
-.PHONY: demo test test-all checks export lab docs accuracy pixels study labelling ablations rules scaling speed
+.PHONY: demo test test-all checks export lab docs accuracy pixels study views labelling ablations rules scaling speed
 
 demo: $(READY)
 	.venv/bin/tcm demo
@@ -50,8 +50,8 @@ docs: $(READY)
 	.venv/bin/nbdev_docs --n_workers 2
 
 # All but `scaling` measure only what is missing from data/measured/, and can be stopped and started again.
-accuracy: pixels study labelling
-accuracy pixels study labelling ablations rules scaling: $(READY)
+accuracy: pixels study views labelling
+accuracy pixels study views labelling ablations rules scaling: $(READY)
 	.venv/bin/nbdev_test --path nbs/benchmarks/$@.ipynb --flags measure --do_print
 
 speed: $(READY) .peer/.ready

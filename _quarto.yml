@@ -9,7 +9,7 @@ format:
       body-width: 1100px
       margin-width: 170px
     html-math-method: mathml
-    code-overflow: scroll
+    code-overflow: wrap
     highlight-style: a11y
 
 website:
@@ -28,6 +28,7 @@ website:
         contents:
           - guides/own_videos.ipynb
           - guides/study.ipynb
+          - guides/subjects.ipynb
           - guides/own_clips.ipynb
           - guides/files.ipynb
           - guides/long_runs.ipynb
@@ -59,6 +60,7 @@ website:
           - 17_joined.ipynb
           - 18_flops.ipynb
           - 19_results.ipynb
+          - 20_totals.ipynb
       - section: Our recipe
         contents: recipe/*.ipynb
       - section: From labels to results
@@ -72,6 +74,7 @@ website:
           - benchmarks/accuracy.ipynb
           - benchmarks/pixels.ipynb
           - benchmarks/study.ipynb
+          - benchmarks/views.ipynb
           - benchmarks/labelling.ipynb
           - benchmarks/speed.ipynb
           - benchmarks/scaling.ipynb

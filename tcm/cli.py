@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['app', 'Run', 'Inputs', 'Videos', 'NewRun', 'Rate', 'TimeAxis', 'Preset', 'Backbone', 'Crop', 'Segments', 'From',
            'Effort', 'Epochs', 'Seed', 'Resume', 'Settings', 'Device', 'Score', 'AsJson', 'Overwrite', 'Animals',
-           'Minutes', 'Length', 'Stretches', 'Root', 'reads_labels', 'parse_settings', 'describe_agreement',
-           'describe_scores', 'describe_problems', 'describe_check', 'demo_command', 'check_command', 'train_command',
-           'detect_command', 'evaluate_command', 'extract_command', 'report_command', 'summarise_command',
-           'suggest_command', 'label_command', 'sample_command', 'compare_command', 'train_clips_command',
-           'classify_command', 'export_command', 'main']
+           'Minutes', 'Length', 'Stretches', 'Arenas', 'With', 'Root', 'reads_labels', 'parse_settings',
+           'describe_agreement', 'describe_scores', 'describe_problems', 'describe_check', 'demo_command',
+           'check_command', 'train_command', 'detect_command', 'evaluate_command', 'extract_command', 'report_command',
+           'summarise_command', 'suggest_command', 'label_command', 'sample_command', 'compare_command',
+           'train_clips_command', 'classify_command', 'export_command', 'main']
 
-# %% ../nbs/cli.ipynb #e5b15ef5
+# %% ../nbs/cli.ipynb #f7985174
 import ast
 import atexit
 import gc
@@ -32,9 +32,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import tcm
 from .core.errors import InputError, counted, listing, log
 
-# %% ../nbs/cli.ipynb #fc00cdd2
+# %% ../nbs/cli.ipynb #db46f004
 app = typer.Typer(
     help="Find and name actions in video.",
     no_args_is_help=True,
@@ -81,6 +82,12 @@ Animals = Annotated[Path | None, Option(help="A table with a row for each record
 Minutes = Annotated[float, Option(help="How much video to choose.")]
 Length = Annotated[float, Option(metavar="SECONDS", help="Of each stretch.")]
 Stretches = Annotated[Path, Option("--out", help="A .csv file for the stretches.")]
+Arenas = Annotated[
+    list[str] | None, Option("--arena", metavar="NAME=X,Y,W,H", help="A subject's box in the picture. May be repeated.")
+]
+With = Annotated[
+    list[Path] | None, Option("--with", metavar="INPUTS", help="Another input of the same recordings. May be repeated.")
+]
 Root = Annotated[Path | None, Option("--videos", help="The folder that holds a list file's clips.")]
 
 # %% ../nbs/cli.ipynb #c47fe8c8
@@ -150,7 +157,7 @@ def reads_labels(without: str = "") -> Callable[[Callable[..., None]], Callable[
 
     return decorate
 
-# %% ../nbs/cli.ipynb #dc15a166
+# %% ../nbs/cli.ipynb #08baff1a
 # The trainers' own arguments. `backbone` is one for the detector, and a setting for the recognizer.
 _NOT_SETTINGS = {
     "inputs",
@@ -172,6 +179,9 @@ _NOT_SETTINGS = {
     "from_run",
     "device",
     "frontend",
+    "arenas",
+    "with_inputs",
+    "usual_rate",
     "run",
 }
 
@@ -340,13 +350,14 @@ def check_command(
     if fatal := [problem for problem in result["problems"] if problem["fatal"]]:
         raise InputError(f"{len(fatal)} to fix before training, first {fatal[0]['where']}: {fatal[0]['message']}")
 
-# %% ../nbs/cli.ipynb #022099f0
-def _next_step(run: Path, inputs: Path, has_folds: bool) -> str:
+# %% ../nbs/cli.ipynb #aa870d19
+def _next_step(run: Path, inputs: Path, others: list[Path], has_folds: bool) -> str:
     from tcm.io.dataset import read_truth
 
     labels = read_truth(run)[0]
     if has_folds or (labels.segments["split"] == ("test" if labels.videos("test") else "val")).any():
-        return f"To score it: {shlex.join(['tcm', 'evaluate', str(run), str(inputs)])}"
+        words = ["tcm", "evaluate", str(run), str(inputs), *(f"--with={own}" for own in others)]
+        return f"To score it: {shlex.join(words)}"
     return "No action was held out, so it cannot be scored. For that, label more videos, or train with --folds."
 
 
@@ -378,6 +389,8 @@ def train_command(
     seed: Seed = 0,
     resume: Resume = False,
     score: Score = False,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     settings: Settings = None,
     time_axis: TimeAxis = None,
@@ -389,16 +402,18 @@ def train_command(
 
     chosen = parse_settings(settings, encoder=encoder, crop=crop, effort=effort, epochs=epochs, seed=seed)
     backbone = chosen.pop("backbone", backbone)
-    chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device}
+    chosen |= {"from_run": from_run, "folds": folds, "group": group, "device": device, "arenas": arenas}
     options = replace(options, score_at_once=score)
-    train_detector(inputs, labels, out, rate, preset, resume, backbone, options, time_axis, **chosen)
-    log.info(f"The run is in {out}. {_next_step(out, inputs, bool(folds))}")
+    train_detector(
+        inputs, labels, out, rate, preset, resume, backbone, options, time_axis, with_inputs=with_inputs, **chosen
+    )
+    log.info(f"The run is in {out}. {_next_step(out, inputs, with_inputs or [], bool(folds))}")
     if score and os.environ.get("RANK", "0") == "0":
         from tcm.inference.evaluate import evaluate
 
-        print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, device=device)))
+        print(json.dumps(evaluate(out, inputs, rate=rate, time_axis=time_axis, with_inputs=with_inputs, device=device)))
 
-# %% ../nbs/cli.ipynb #37d08831
+# %% ../nbs/cli.ipynb #a97bca9f
 @app.command("detect", epilog="Example: tcm detect run videos/ --out found.csv")
 def detect_command(
     run: Run,
@@ -421,34 +436,19 @@ def detect_command(
         Path | None, Option(help="A folder of videos for ELAN or BORIS to play, if the inputs are features or poses.")
     ] = None,
     time_axis: TimeAxis = None,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     "Find actions with a trained detector, and record what it looked at."
     if everything and threshold is not None:
         raise InputError("Give --all or --threshold, but not both.")
-    from tcm.inference.detect import detect_files
+    given = locals() | {"threshold": 0 if everything else threshold}
+    del given["everything"]
+    _fail(tcm.detect_files(**given))
 
-    threshold = 0 if everything else threshold
-    _fail(
-        detect_files(
-            run,
-            inputs,
-            out,
-            rate,
-            threshold,
-            frame_scores,
-            proposals,
-            class_scores,
-            time_axis,
-            overwrite,
-            resume=resume,
-            videos=videos,
-            device=device,
-        )
-    )
-
-# %% ../nbs/cli.ipynb #e1fe1483
+# %% ../nbs/cli.ipynb #264bafa6
 @app.command("evaluate", epilog="Example: tcm evaluate run videos/")
 @reads_labels(without="trust_times")
 def evaluate_command(
@@ -470,6 +470,8 @@ def evaluate_command(
         ),
     ] = None,
     as_json: AsJson = False,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     rate: Rate = None,
     time_axis: TimeAxis = None,
@@ -484,12 +486,11 @@ def evaluate_command(
         tious = [float(part) for part in tiou.split(",")] if tiou else None
     except ValueError:
         raise InputError(f"--tiou takes numbers with commas between them, such as 0.3,0.5, and not {tiou}.") from None
-    result = evaluate(
-        truth, results, split, tious, protocol, preset, options, against, rate=rate, time_axis=time_axis, device=device
-    )
+    reading: dict[str, Any] = {"rate": rate, "time_axis": time_axis, "arenas": arenas, "with_inputs": with_inputs}
+    result = evaluate(truth, results, split, tious, protocol, preset, options, against, device=device, **reading)
     print(json.dumps(result) if as_json else describe_scores(result))
 
-# %% ../nbs/cli.ipynb #8f34e178
+# %% ../nbs/cli.ipynb #53b03b6e
 @app.command("extract", epilog="Example: tcm extract videos/ --out features")
 def extract_command(
     videos: Videos,
@@ -501,12 +502,10 @@ def extract_command(
     overwrite: Overwrite = False,
 ) -> None:
     "Turn videos into features."
-    from tcm.frontends.extract import extract
-
-    _fail(extract(videos, out, backbone, rate, overwrite, crop, device=device))
+    _fail(tcm.extract(**locals()))
     log.info(f"The features are in {out}.")
 
-# %% ../nbs/cli.ipynb #7eff5c9a
+# %% ../nbs/cli.ipynb #d4b3a728
 @app.command("report", epilog="Example: tcm report run videos/ --out report.html")
 @reads_labels(without="trust_times")
 def report_command(
@@ -521,20 +520,20 @@ def report_command(
     ] = None,
     most_videos: Annotated[int, Option(min=0, help="How many timelines are drawn at first.")] = 30,
     overwrite: Overwrite = False,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     *,
     options: Any,
 ) -> None:
     "Write one HTML page of scores and mistakes, with timelines that play the videos."
-    from tcm.viz.report import report
+    _fail(tcm.report(**locals()))
 
-    _fail(report(run, inputs, out, labels, rate, split, options, most_videos, overwrite, videos=videos, device=device))
-
-# %% ../nbs/cli.ipynb #1cf2d5c7
+# %% ../nbs/cli.ipynb #de022582
 @app.command("summarise", epilog="Example: tcm summarise found.csv --out totals.csv --bin 60")
 @reads_labels()
 def summarise_command(
-    table: Annotated[Path, Argument(help="Labels, results, or a folder of either.")],
+    given: Annotated[Path, Argument(metavar="TABLE", help="Labels, results, or a folder of either.")],
     out: Annotated[Path, Option(help="A .csv file.")],
     inputs: Annotated[Path | None, Argument(help="The videos or features, for the lengths of labelled videos.")] = None,
     bin_seconds: Annotated[
@@ -548,11 +547,9 @@ def summarise_command(
     options: Any,
 ) -> None:
     "Write each class's count, total time, mean length and latency in each video."
-    from tcm.inference.summarise import summarise
+    tcm.summarise(**locals())
 
-    summarise(table, inputs, out, bin_seconds, rate, options, overwrite, time_axis, sheet=sheet)
-
-# %% ../nbs/cli.ipynb #0294c836
+# %% ../nbs/cli.ipynb #7592ec57
 @app.command("suggest", epilog="Example: tcm suggest videos/ --minutes 10 --out next.csv")
 @reads_labels(without="trust_times")
 def suggest_command(
@@ -565,18 +562,17 @@ def suggest_command(
     seed: Seed = 0,
     rate: Rate = None,
     time_axis: TimeAxis = 0,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     overwrite: Overwrite = False,
     *,
     options: Any,
 ) -> None:
     "Choose stretches to label next."
-    from tcm.analysis.suggest import suggest
+    tcm.suggest(**locals())
 
-    reading = {"rate": rate, "time_axis": time_axis, "options": options, "device": device}
-    suggest(inputs, minutes, out, run, labels, seed, length=length, overwrite=overwrite, **reading)
-
-# %% ../nbs/cli.ipynb #f4cde6a8
+# %% ../nbs/cli.ipynb #ef6f6684
 @app.command("label", epilog="Example: tcm label videos/ --out labels.csv --stretches next.csv --classes dig,groom")
 def label_command(
     videos: Videos,
@@ -591,19 +587,18 @@ def label_command(
     port: Annotated[int, Option(min=0, max=65535, help="By default, any that is free.")] = 0,
     rate: Rate = None,
     encoding: Annotated[str | None, _LABEL_OPTIONS["encoding"][1]] = None,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
 ) -> None:
     "Label videos in a browser."
-    from tcm.analysis.label import label
-
-    loading: dict[str, Any] = {"inputs": inputs, "rate": rate, "encoding": encoding, "device": device}
-    served = label(videos, out, stretches, classes, run, port, subjects=subjects, **loading)
+    served = tcm.label(**locals())
     print(f"Open {served.url}\nEvery change is saved to {out} at once. Stop with Ctrl-C.", flush=True)
     if sys.stdout.isatty():
         typer.launch(served.url)
     served.wait()
 
-# %% ../nbs/cli.ipynb #58a4a257
+# %% ../nbs/cli.ipynb #54c7faa4
 @app.command("sample", epilog="Example: tcm sample run videos/ --minutes 20 --out sample.csv")
 def sample_command(
     run: Run,
@@ -614,26 +609,15 @@ def sample_command(
     length: Length = 5,
     seed: Seed = 0,
     rate: Rate = None,
+    arenas: Arenas = None,
+    with_inputs: With = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     "Draw stretches for a blind check, with which compare corrects the totals."
-    from tcm.analysis.sample import sample
+    tcm.sample(**locals())
 
-    sample(
-        run,
-        inputs,
-        minutes,
-        out,
-        seed,
-        classes=classes,
-        length=length,
-        rate=rate,
-        overwrite=overwrite,
-        device=device,
-    )
-
-# %% ../nbs/cli.ipynb #5f8b4a94
+# %% ../nbs/cli.ipynb #801c10ec
 @app.command("compare", epilog="Example: tcm compare found.csv --out result.html --sheet animals.csv --by group")
 @reads_labels(without="trust_times")
 def compare_command(
@@ -651,9 +635,7 @@ def compare_command(
     options: Any,
 ) -> None:
     "Give each group's rates and their differences, corrected by a blind check."
-    from tcm.analysis.compare import compare
-
-    compare(found, out, sheet, by, unit_by, sample, checked, options=options, overwrite=overwrite)
+    tcm.compare(**locals())
 
 # %% ../nbs/cli.ipynb #22d5196f
 @app.command("train-clips", epilog="Example: tcm train-clips clips/ --out clip-run")
@@ -695,7 +677,7 @@ def train_clips_command(
 
         print(json.dumps(score_recognizer(out, clips, root, options, segments, device=device)))
 
-# %% ../nbs/cli.ipynb #df8c2e78
+# %% ../nbs/cli.ipynb #e24c0092
 @app.command("classify", epilog="Example: tcm classify clip-run clips/test --out named.csv --labels clips/")
 @reads_labels()
 def classify_command(
@@ -714,9 +696,7 @@ def classify_command(
     options: Any,
 ) -> None:
     "Name the action in each clip."
-    from tcm.inference.recognizer import classify_files
-
-    scores, failures = classify_files(
+    scores, failures = tcm.classify_files(
         run, videos, out, labels, views, top, root, options, overwrite, segments, device=device
     )
     if as_json:
@@ -729,13 +709,11 @@ def classify_command(
         )
     _fail(failures)
 
-# %% ../nbs/cli.ipynb #4a8e1f51
+# %% ../nbs/cli.ipynb #6ad1c7ca
 @app.command("export", epilog="Example: tcm export run --out model.onnx")
 def export_command(run: Run, out: Annotated[Path, Option(help="An .onnx file.")], overwrite: Overwrite = False) -> None:
     "Write either kind of run as ONNX."
-    from tcm.inference.export import export
-
-    export(run, out, overwrite)
+    tcm.export(**locals())
 
 # %% ../nbs/cli.ipynb #553edbf5
 def main(arguments: list[str] | None = None) -> None:

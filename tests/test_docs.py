@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, commands, person, snippets, torchrun
@@ -11,9 +12,10 @@ from helpers import ROOT, commands, person, snippets, torchrun
 from tcm.analysis.label_server import Served
 from tcm.cli import app
 from tcm.generated import generate_features, render_motion_clips, render_videos
+from tcm.io.video import Sampler, write_video
 
 PAGES = ["index", "guides/own_videos", "guides/own_clips", "guides/files", "guides/settings", "guides/long_runs"]
-PAGES += ["guides/study"]
+PAGES += ["guides/study", "guides/subjects"]
 ALL_PAGES = [path.relative_to(ROOT / "nbs").with_suffix("").as_posix() for path in (ROOT / "nbs").rglob("[!.]*.ipynb")]
 
 
@@ -64,10 +66,19 @@ def run(tcm, words):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_page(tcm, lab, page):
-    if page == "guides/study":  # which begins with no labels, and needs more time than the others have
+    if page in ("index", "guides/study"):  # which begin with no labels, and need more time than the others have
         shutil.rmtree("videos")
         render_videos(Path(), {"train": 4}, seconds=45).drop(columns="split").to_csv("truth.csv", index=False)
         Path("labels.csv").unlink()
+    if page == "guides/subjects":
+        Path("sensors").mkdir()
+        for video in Path("videos").iterdir():
+            frames = np.array(list(Sampler(video, 10, 48)))
+            write_video(Path("pens", video.name), np.dstack([frames, frames[::-1]]), 10)
+            np.save(f"sensors/{video.stem}.npy", frames.mean(axis=(1, 2)))
+        labels = pd.read_csv("labels.csv")
+        backwards = labels.assign(start=16 - labels["end"], end=16 - labels["start"], subject="right")
+        pd.concat([labels.assign(subject="left"), backwards]).to_csv("pens.csv", index=False)
     for words in commands(page):
         run(tcm, words)
     for code in snippets(page, "python"):

@@ -87,7 +87,7 @@ def test_boris_observations_and_subjects(read):
         read(twice).settle()
     assert rows(read(twice, rater="first")) == DIG
     labels = read(aggregated(("first", "hen", 2), ("second", "cock", 2)))
-    assert labels.sheet()["subject"].tolist() == ["hen", "cock"] and "merges the subjects" in labels.problems[0].message
+    assert labels.sheet()["subject"].tolist() == ["hen", "cock"] and not labels.problems
 
 
 def test_boris_exports_that_leave_things_out(read, tmp_path):
@@ -272,4 +272,4 @@ def test_writing_detections_loads_no_reader():
     program = "import sys\n" + "".join(f"import tcm.io.{name}\n" for name in light) + "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     found = {name.removeprefix("tcm.io.labels.") for name in loaded if name.startswith("tcm.io.labels.")}
-    assert found == {"table", "watched", "drafts"}
+    assert found == {"table", "watched", "drafts", "subjects"}

@@ -63,7 +63,9 @@ def test_imports_point_one_way():
             continue
         for name in imports(source):
             dots, top = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")[0]
-            if dots or top == "tcm":
+            if name == "tcm":  # which loads nothing by itself
+                assert parts == ["cli"], path
+            elif dots or top == "tcm":
                 target = [*parts[:-dots], top][0] if dots else name.split(".")[1]
                 assert level[target] <= level[parts[0]], f"{path} imports {name}"
                 assert parts[0] not in MODELS or target in MODELS, f"{path} imports {name}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_run', 'Check', 'agreement']
 
-# %% ../../nbs/analysis/check.ipynb #c21f95ff
+# %% ../../nbs/analysis/check.ipynb #e59fa2f6
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from .estimate import by_place
 from .stretches import amounts, as_stretches, read_stretches
 from ..core.errors import InputError, counted, listing
 from ..io.labels.read import name_of, read_labels
+from ..io.labels.subjects import as_views, casts_in, recording_of, subject_of, to_views
 from ..io.labels.table import WATCHED, LabelOptions, Labels
 from ..io.labels.watched import marked_spans, within
 from ..io.names import spelled_as
 from ..io.results import Records
 from ..metrics.agreement import f1, ratio
 
-# %% ../../nbs/analysis/check.ipynb #7f1b726b
+# %% ../../nbs/analysis/check.ipynb #49233c5f
 def check_run(design: Design, records: Records) -> None:
     "Refuse results that the sample was not drawn for."
     if absent := sorted(set(records) - set(design.recordings)):
@@ -32,12 +33,12 @@ def check_run(design: Design, records: Records) -> None:
         )
     for video, record in records.items():
         own = design.recordings[video].record
-        if record.run != design.run if record.run else record.counts != own.counts:
+        if record.run != design.run if record.run else record.counts != own.counts and not subject_of(video):
             raise InputError(f"The results of {video} are another run's. Detect with the run that drew the sample.")
         if abs(record.seconds - own.seconds) > 0.01:
             raise InputError(f"{video} lasts {record.seconds:g} s in the results, and {own.seconds:g} s in the sample.")
 
-# %% ../../nbs/analysis/check.ipynb #9f07cbb9
+# %% ../../nbs/analysis/check.ipynb #12c49590
 def _finished(design: Design, labels: Labels, answer: str | None) -> np.ndarray:
     stretches, marked = design.stretches(), marked_spans(labels.table)
     says_all = answer == "all" and not (labels.table["label"] == WATCHED).any()  # marks say more than the option
@@ -46,7 +47,9 @@ def _finished(design: Design, labels: Labels, answer: str | None) -> np.ndarray:
     covered = amounts(stretches, as_stretches(spans).assign(label=""), [""])[:, 0, 0]
     lengths = (stretches["end"] - stretches["start"]).to_numpy()
     finished = covered >= np.maximum(lengths - 0.1, lengths / 2)
-    unmarked = sorted(set(videos) - set(labels.table["video"][labels.table["label"] == WATCHED]))
+    unmarked = sorted(
+        set(map(recording_of, videos)) - set(map(recording_of, labels.table.query("label == @WATCHED")["video"]))
+    )
     if unmarked and not says_all and not finished.all():
         raise InputError(
             f"The check has no [watched] rows for {listing(unmarked, 3)}, so an empty stretch cannot be told from an "
@@ -68,8 +71,9 @@ class Check:
     def read(
         cls, sample: str | Path | pd.DataFrame, checked: str | Path | pd.DataFrame, options: LabelOptions
     ) -> "Check":
-        design, listed = read_design(sample), read_stretches(sample, options.encoding)
-        labels = read_labels(checked, options, design.recordings).settle()
+        design, listed = read_design(sample), to_views(read_stretches(sample, options.encoding))
+        labels = read_labels(checked, options, set(map(recording_of, design.recordings))).settle()
+        labels = as_views(labels, casts_in(design.recordings), "all")
         if (labels.table["draft"] != "").any() or (labels.table["from_model"].any() and labels.marks.empty):
             raise InputError(f"{name_of(checked)} began as detections, so it is not blind. Label the sample afresh.")
         drawn = design.stretches()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Table', 'group_rates', 'rate_table', 'compare']
 
-# %% ../../nbs/analysis/compare.ipynb #6fb04398
+# %% ../../nbs/analysis/compare.ipynb #82a3cee0
 from itertools import combinations, product
 from pathlib import Path
 from typing import TypeAlias
@@ -23,13 +23,15 @@ from ..core.outputs import claim, write_output
 from ..inference.summarise import results_totals
 from ..io.animals import Animals, read_animals
 from ..io.labels.read import name_of
+from ..io.labels.subjects import recording_of, subject_of
 from ..io.labels.table import LabelOptions
 from ..io.labels.watched import seconds_in
 from ..io.result_files import read_results
-from ..io.results import Results, record_path
+from ..io.results import Records, Results, record_path
 from ..io.sheets import header_key
+from ..io.splits import connected
 
-# %% ../../nbs/analysis/compare.ipynb #f132e8f3
+# %% ../../nbs/analysis/compare.ipynb #29c29b7c
 Table: TypeAlias = str | Path | pd.DataFrame
 
 
@@ -48,11 +50,25 @@ def _plan(
         if len(blank := animals.index[animals[column] == ""]):
             raise InputError(f"The sheet has no {column} for {listing(blank)}. Fill it in, or delete those rows.")
     plan = pd.DataFrame(
-        {"group": animals[by] if by else "all", "unit": animals[unit_by] if unit_by else animals.index}, animals.index
+        {
+            "group": animals[by] if by else "all",
+            "unit": animals[unit_by] if unit_by else animals.index.map(recording_of),
+        },
+        animals.index,
     )
     if plan["group"].nunique() > 30:
         raise InputError(f"--by {by} makes {plan['group'].nunique()} groups, and the limit is 30.")
     return plan.sort_index(), notes
+
+
+def _with_cage_mates(plan: pd.DataFrame, records: Records) -> pd.DataFrame:
+    "`plan`, in which units are one if their animals were tracked together."
+    cages = plan[[bool(subject_of(view)) and not records[view].arenas for view in plan.index]]
+    linked = connected(set(plan["unit"]), zip(cages["unit"], "cage/" + cages.index.map(recording_of)))
+    units = {unit: min(linked[unit] & set(plan["unit"])) for unit in plan["unit"]}
+    if joined := len(units) - len(set(units.values())):
+        log.warning(f"Cage mates are not independent, so {len(units)} units count as {len(units) - joined}.")
+    return plan.assign(unit=plan["unit"].map(units))
 
 
 def group_rates(totals: Totals, plan: pd.DataFrame) -> dict[str, Rates]:
@@ -89,7 +105,7 @@ def rate_table(rates: dict[str, Rates], classes: list[str], is_corrected: bool) 
     tables = [_rows(" - ".join(names), [rates[name] for name in names], classes, is_corrected) for names in chosen]
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/analysis/compare.ipynb #f80ea6f4
+# %% ../../nbs/analysis/compare.ipynb #7d2b4d82
 def _read(found: Table, options: LabelOptions) -> Results:
     results = read_results(found, LabelOptions(encoding=options.encoding))
     if results is None or not results.records or not set(results.found["video"]) <= set(results.records):
@@ -98,12 +114,12 @@ def _read(found: Table, options: LabelOptions) -> Results:
         raise InputError(f"{name_of(found)} is the long ranked list, which cannot be added up. Detect without --all.")
     if len({record.run for record in results.records.values() if record.status != "failed"}) > 1:
         raise InputError(f"{name_of(found)} has the results of several runs, which differ in their bias. Use one run.")
-    return results
+    return results.by_view()
 
 
 def _listed(results: Results) -> tuple[Totals, pd.DataFrame, list[str]]:
     "The totals of the model's own list; each recording's `place` in them and its `minutes`; and the classes."
-    totals = results_totals(Results(results.found.drop(columns="subject", errors="ignore"), results.records))
+    totals = results_totals(results)
     wide = totals.pivot(index="video", columns="label", values=["total_seconds", "count"]).fillna(0).astype(float)
     sums = np.stack([wide["total_seconds"], wide["count"]], axis=-1)
     minutes = totals.groupby("video")["watched_seconds"].first() / 60
@@ -137,7 +153,7 @@ def _notes(table: pd.DataFrame, plan: pd.DataFrame, check: Check | None) -> list
         notes.append(f"Too rare for an honest interval, in some rows or all: {listing(rare, 20)}.")
     return notes
 
-# %% ../../nbs/analysis/compare.ipynb #66b3e747
+# %% ../../nbs/analysis/compare.ipynb #4fb033b5
 def compare(
     found: Table,  # What `detect` wrote or returned
     out: str | Path | None = None,  # A CSV, or an HTML page
@@ -160,7 +176,7 @@ def compare(
     results = _read(found, options)
     listed, recordings, classes = _listed(results)
     plan, doubts = _plan(list(recordings.index), sheet, by, unit_by, options.encoding)
-    plan = plan.join(recordings)
+    plan = _with_cage_mates(plan, results.records).join(recordings)
     points = group_rates(listed, plan)
     check = None if sample is None or checked is None else Check.read(sample, checked, options)
     if check:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_groups', 'Comparison']
 
-# %% ../../nbs/analysis/comparison_page.ipynb #2236cca4
+# %% ../../nbs/analysis/comparison_page.ipynb #08940ebb
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 
 from .check import Check, agreement
 from .estimate import Rates
+from ..io.labels.subjects import casts_in, count_recordings
 from ..io.labels.table import actions_in
 from ..io.results import Results, record_notes
 from ..viz.page import render
@@ -37,7 +38,7 @@ def plot_groups(label: str, points: dict[str, np.ndarray], rows: pd.DataFrame) -
         figure.suptitle(shorten(label), size=10, weight="bold")
     return figure
 
-# %% ../../nbs/analysis/comparison_page.ipynb #59824a76
+# %% ../../nbs/analysis/comparison_page.ipynb #ef84875f
 @dataclass
 class Comparison:
     "All that the page shows."
@@ -73,7 +74,8 @@ class Comparison:
             groups={name: len(own.units) for name, own in self.points.items()},
             unit=self.unit,
             notes=self.notes + record_notes(records),
-            recordings=len(self.plan),
+            recordings=count_recordings(self.plan.index),
+            by_subject=bool(casts_in(self.plan.index)),
             minutes=self.plan["minutes"].sum(),
             runs=sorted({records[video].run for video in self.plan.index} - {""}),
             versions={name: version(name) for name in ("tcm", "torch", "numpy", "scipy")},

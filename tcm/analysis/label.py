@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Change', 'Labelling', 'label']
 
-# %% ../../nbs/analysis/label.ipynb #3513e9fb
+# %% ../../nbs/analysis/label.ipynb #af619f51
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,21 +17,31 @@ import pandas as pd
 from pydantic import BaseModel
 
 from .design import design_path, read_design
-from .label_file import Bar, VideoLabels, are_done, labelled_throughout, read_table, with_stretch
+from tcm.analysis.label_file import (
+    Bar,
+    VideoLabels,
+    are_done,
+    labelled_throughout,
+    read_table,
+    speaking_for,
+    with_stretch,
+)
 from .label_server import Conflict, Served, serve
 from .stretches import as_stretches, divide, read_stretches
 from ..core.config import RunConfig
-from ..core.errors import InputError, listing, log, progress
+from ..core.errors import InputError, listing, log
 from ..core.files import Paths, by_stem, find_files, write_text
 from ..core.outputs import claim, run_files
+from ..io.labels.subjects import view_name
 from ..io.labels.table import actions_in, as_marks
 from ..io.labels.watched import cut_to
 from ..io.names import as_names, match_names, tidy_name
 from ..io.video import VIDEO_SUFFIXES, Header, read_header
+from ..metrics.frames import by_video
 from ..viz.page import render
 from ..viz.player import Excerpt, panel
 
-# %% ../../nbs/analysis/label.ipynb #98409a38
+# %% ../../nbs/analysis/label.ipynb #25ff160d
 class Change(BaseModel):
     "What the page sends."
 
@@ -72,8 +82,8 @@ class Labelling:
         done = are_done(rows, self.stretches)
         left = np.flatnonzero(~done).tolist()
         number = min(left, default=0) if number is None else number
-        video, start, end, *_ = self.stretches.iloc[number]
-        own, excerpt = VideoLabels(sheet, rows, video, self.headers[video].seconds), self.excerpt(number)
+        video, start, end, *_, subject = self.stretches.iloc[number]
+        own, excerpt = VideoLabels(sheet, rows, video, self.headers[video].seconds, subject), self.excerpt(number)
         bars = own.bars(start, end)
         proposed = [] if bars or done[number] else self.proposals.get(number, [])
         self.classes = as_names([*self.classes, *sorted(set(actions_in(rows)["label"]))])
@@ -82,13 +92,13 @@ class Labelling:
             "count": len(done),
             "finished": len(done) - len(left),
             "next": next((later for later in left if later > number), min(left, default=number)),
-            "video": video,
+            "video": view_name(video, subject),
             "start": start,
             "end": end,
             "panel": panel(excerpt.since, excerpt.until),
             "rate": excerpt.rate,
             "classes": self.classes,
-            "subjects": self.subjects or sorted(set(own.actions["subject"])) or [""],
+            "subjects": [subject] if subject else self.subjects or sorted(set(own.actions["subject"])) or [""],
             "bars": [bar.model_dump() for bar in bars or proposed],
             "proposed": bool(proposed),
             "done": bool(done[number]),
@@ -97,13 +107,16 @@ class Labelling:
 
     def save(self, number: int, sent: bytes) -> dict[str, Any]:
         "Write a `Change`, unless its stretch has been changed elsewhere."
-        change, (video, start, end, from_model, _) = Change.model_validate_json(sent), self.stretches.iloc[number]
+        change, (video, start, end, from_model, _, subject) = (
+            Change.model_validate_json(sent),
+            self.stretches.iloc[number],
+        )
         _check_classes([bar.label for bar in change.bars])
         if not all(start <= bar.start and bar.end <= end for bar in change.bars):
             raise InputError("A bar lies outside its stretch.")
         with self.lock:
             sheet, rows = read_table(self.out, list(self.files), self.encoding)
-            own = VideoLabels(sheet, rows, video, self.headers[video].seconds)
+            own = VideoLabels(sheet, rows, video, self.headers[video].seconds, subject)
             if own.version(start, end) != change.version:
                 raise Conflict
             write_text(self.out, with_stretch(own, start, end, change.bars, change.done, bool(from_model)))
@@ -117,13 +130,13 @@ def _check_classes(names: Sequence[str]) -> None:
     if not all(map(tidy_name, names)) or as_marks(pd.Series(names, dtype=str)).notna().any():
         raise InputError("A class needs a name, which cannot be [watched] or [ignore].")
 
-# %% ../../nbs/analysis/label.ipynb #c2dcb0d1
+# %% ../../nbs/analysis/label.ipynb #57c890bf
 def _stretches(files: dict[str, Path], given: Any, encoding: str | None) -> tuple[pd.DataFrame, dict[str, Header]]:
     "The stretches under the videos' names, and the headers of their videos."
     if given is None:
         headers = {name: read_header(path) for name, path in files.items()}
         spans = {name: divide(np.array([[0, header.seconds]]), 30) for name, header in headers.items()}
-        return as_stretches(spans).assign(from_model=False, blind=False), headers
+        return as_stretches(spans).assign(from_model=False, blind=False, subject=""), headers
     table = read_stretches(given, encoding)
     names = match_names(table["video"].unique(), files)
     if absent := sorted(set(table["video"]) - set(names)):
@@ -141,24 +154,24 @@ def _stretches(files: dict[str, Path], given: Any, encoding: str | None) -> tupl
 
 
 def _proposals(work: Labelling, run: str | Path, inputs: Paths | None, **loading: Any) -> dict[int, list[Bar]]:
-    from tcm.inference.detector import Detector  # PyTorch is slow to import, and labelling does not need it
-    from tcm.io.inputs import find_inputs
+    from tcm.inference.batch import as_results  # PyTorch is slow to import, and labelling does not need it
+    from tcm.inference.detector import open_batch
 
-    rate, detector = loading.pop("rate"), Detector.load(run, **loading)
-    if inputs is None and not detector.frontend.has_own_clock:
+    batch = open_batch(run, inputs or work.files, **loading)
+    if inputs is None and not batch.detector.frontend.has_own_clock:
         raise InputError(f"{run} reads features or poses, and not videos. Give their folder with --inputs.")
-    sources, proposals = find_inputs(inputs or work.files, suffixes=detector.frontend.suffixes), {}
-    names = match_names(sources, work.headers)
-    if absent := sorted(set(work.headers) - set(names.values())):
+    names = match_names(work.headers, batch.sources)
+    if absent := sorted(set(work.headers) - set(names)):
         raise InputError(f"There is nothing for {listing(absent)} in --inputs.")
-    for name, video in progress(names.items(), "Detecting"):
-        found = detector.find(detector.features(sources[name], rate)).found.assign(video=video).round(3)
-        for number, _, start, end, *_ in work.stretches[work.stretches["video"] == video].itertuples():
-            inside = cut_to({video: np.array([[start, end]])}, found)
-            proposals[number] = [Bar(**row) for row in inside.to_dict("records")]
+    results, proposals = as_results(batch.only(names).look_at_all()), {}
+    work.subjects = as_names([*work.subjects, *(name for own in results.records.values() for name in own.subjects)])
+    found = by_video(results.found.assign(subject=results.found.get("subject", "")).round(3))
+    for number, video, start, end, *_, subject in work.stretches.itertuples():
+        inside = cut_to({video: np.array([[start, end]])}, speaking_for(found[video], subject))
+        proposals[number] = [Bar(**row) for row in inside.to_dict("records")]
     return proposals
 
-# %% ../../nbs/analysis/label.ipynb #6bae4027
+# %% ../../nbs/analysis/label.ipynb #aeab4b68
 def label(
     videos: Paths,
     out: str | Path,  # A CSV, which may hold labels already
@@ -171,7 +184,7 @@ def label(
     inputs: Paths | None = None,  # What the run reads, if that is not the videos
     rate: float | None = None,
     encoding: str | None = None,
-    **own: Any,  # `device`, and any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`: `device`, `arenas`, `with_inputs`, and any code of yours
 ) -> Served:
     "Start serving the page. The result shows itself in a notebook, and has the `url`, `wait` and `stop`."
     if not (files := by_stem(find_files(videos, VIDEO_SUFFIXES))):

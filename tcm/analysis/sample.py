@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['chances', 'draw', 'Population', 'sample']
 
-# %% ../../nbs/analysis/sample.ipynb #4d6fbd28
+# %% ../../nbs/analysis/sample.ipynb #31d969e2
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from ..core.devices import Device, on_device
 from ..core.errors import InputError, listing, log
 from ..core.outputs import claim, run_files, write_output
 from ..core.run import Run
-from ..inference.detector import Detector
+from ..inference.detector import open_batch
 from ..io.dataset import read_truth
-from ..io.inputs import Inputs, find_inputs
+from ..io.inputs import Inputs
 from ..io.labels.watched import seconds_in
 from ..io.names import as_names, spelled_as
 
@@ -58,7 +58,7 @@ def draw(chance: np.ndarray, random: np.random.Generator) -> np.ndarray:
             held = total - 1
     return np.array(drawn, int)
 
-# %% ../../nbs/analysis/sample.ipynb #18e664b1
+# %% ../../nbs/analysis/sample.ipynb #376827c9
 @dataclass
 class Population:
     "All the stretches that could be drawn, and the model's guess for each."
@@ -71,15 +71,14 @@ class Population:
     def of(
         cls, run: str | Path, inputs: Inputs, length: float = 5, rate: float | None = None, **own: Any
     ) -> "Population":
-        detector = Detector.load(run, **own)
-        sources = find_inputs(inputs, suffixes=detector.frontend.suffixes)
-        labels, classes = run_labels(run, sources), detector.classes
+        batch = open_batch(run, inputs, rate, **own)
+        labels, classes = run_labels(run, batch.sources), batch.detector.classes
         labels.table = labels.table[~labels.table["from_model"] | labels.table["video"].isin(labels.marks["video"])]
-        seen, actions = survey(detector, sources, labels, length, rate), read_truth(run)[0].segments
+        seen, actions = survey(batch, labels, length), read_truth(run)[0].segments
         usual = (actions["end"] - actions["start"]).groupby(actions["label"]).mean().reindex(classes, fill_value=1)
         seconds = seen.means * np.diff(seen.stretches[["start", "end"]])
         predicted, known = np.stack([seconds, seconds / usual.to_numpy()], axis=-1), as_stretches(seen.labelled)
-        counted, recordings = amounts(known, labels.segments, classes), {}
+        counted, recordings = amounts(known, seen.labels.segments, classes), {}
         for name, record in seen.records.items():
             recordings[name] = Recording(
                 record=record,
@@ -106,7 +105,7 @@ class Population:
         drawn = [Drawn(**row, chance=own, predicted=predicted) for row, own, predicted in rows]
         return self.blank.model_copy(update={"seed": seed, "drawn": drawn})
 
-# %% ../../nbs/analysis/sample.ipynb #25b79129
+# %% ../../nbs/analysis/sample.ipynb #55855273
 @on_device
 def sample(
     run: str | Path,
@@ -120,7 +119,7 @@ def sample(
     rate: float | None = None,
     overwrite: bool = False,
     device: Device = None,
-    **own: Any,  # Any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`: `arenas`, `with_inputs`, and any code of yours
 ) -> pd.DataFrame:
     "Stretches for a blind check."
     check_minutes(minutes, length)

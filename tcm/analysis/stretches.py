@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'divide', 'as_stretches', 'amounts', 'read_stretches', 'check_minutes', 'write_stretches']
 
-# %% ../../nbs/analysis/stretches.ipynb #f136a1cb
+# %% ../../nbs/analysis/stretches.ipynb #eb5568f5
 import shlex
 from collections.abc import Sequence
 from itertools import pairwise
@@ -19,11 +19,11 @@ from ..core.files import table_text
 from ..core.outputs import write_output
 from ..io.labels.columns import count_roles, find_roles, read_flag, read_seconds
 from ..io.labels.drafts import record_picks
+from ..io.labels.subjects import from_views, merge_overlaps
 from ..io.labels.table import Context
 from ..io.labels.watched import Spans, Watched
 from ..io.sheets import Sheet, names, read_sheets
 from ..metrics.segments import overlapping_pairs
-from ..metrics.totals import merge_overlaps
 
 # %% ../../nbs/analysis/stretches.ipynb #9487c3b7
 def divide(spans: Spans, seconds: float) -> Spans:
@@ -60,9 +60,9 @@ def amounts(stretches: pd.DataFrame, actions: pd.DataFrame, classes: Sequence[st
     np.add.at(table, (places, pd.Index(classes).get_indexer(bouts["label"])[rows]), np.column_stack([seconds, begins]))
     return table
 
-# %% ../../nbs/analysis/stretches.ipynb #dae448a6
+# %% ../../nbs/analysis/stretches.ipynb #f650b9ea
 def read_stretches(given: str | Path | pd.DataFrame, encoding: str | None = None) -> pd.DataFrame:
-    "`video, start, end, from_model, blind`, in the table's order."
+    "`video, start, end, from_model, blind, subject`, in the table's order."
     if isinstance(given, pd.DataFrame):
         sheets = [Sheet.from_frame("The stretches", given)]
     else:
@@ -77,9 +77,10 @@ def read_stretches(given: str | Path | pd.DataFrame, encoding: str | None = None
     table.insert(0, "video", names(sheet.column("video")))
     if len(faulty := table.index[~(table["start"] >= 0) | ~(table["end"] > table["start"]) | (table["video"] == "")]):
         raise InputError(f"{sheet.name} row {listing(faulty)}: expected a video, a start, and a later end.")
-    return table.assign(from_model=read_flag(sheet, "from_model"), blind="chance" in sheet.keys).reset_index(drop=True)
+    table = table.assign(from_model=read_flag(sheet, "from_model"), blind="chance" in sheet.keys)
+    return table.assign(subject=names(sheet.column("subject"))).reset_index(drop=True)
 
-# %% ../../nbs/analysis/stretches.ipynb #d5503597
+# %% ../../nbs/analysis/stretches.ipynb #293ff3b9
 def check_minutes(minutes: float, length: float) -> None:
     "Refuse an amount of labelling that makes no sense."
     if not 1 <= length < np.inf:
@@ -90,6 +91,7 @@ def check_minutes(minutes: float, length: float) -> None:
 
 def write_stretches(stretches: pd.DataFrame, out: str | Path | None, overwrite: bool) -> pd.DataFrame:
     "Write the `stretches` to `out`, if there is one, and return them."
+    stretches = from_views(stretches)
     if out is not None:
         if "from_model" in stretches:
             record_picks(Path(out).parent, stretches)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pick', 'describe', 'kinds', 'suggest']
 
-# %% ../../nbs/analysis/suggest.ipynb #422ff0f7
+# %% ../../nbs/analysis/suggest.ipynb #b31ad314
 import math
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..core.errors import InputError, listing, log
 from ..core.outputs import claim, run_files
 from ..features import Features
 from ..frontends.glance import glance
-from ..inference.detector import Detector
+from ..inference.detector import open_batch
 from ..io.dataset import read_truth
 from ..io.inputs import Inputs, Reading, find_inputs
 from ..io.labels.table import LabelOptions, Labels
@@ -85,7 +85,7 @@ def _varied(
         raise InputError("All of these recordings' time is labelled already.")
     return stretches, kinds(np.vstack([describe(own, free[name]) for name, own in recordings.items()]), seed)
 
-# %% ../../nbs/analysis/suggest.ipynb #d228e551
+# %% ../../nbs/analysis/suggest.ipynb #619810c5
 @on_device
 def suggest(
     inputs: Inputs,
@@ -101,12 +101,14 @@ def suggest(
     options: LabelOptions | None = None,
     overwrite: bool = False,
     device: Device = None,
-    **own: Any,  # Any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`: `arenas`, `with_inputs`, and any code of yours
 ) -> pd.DataFrame:
     "Stretches to label, best first."
     check_minutes(minutes, length)
-    detector = Detector.load(run, **own) if run else None
-    sources = find_inputs(inputs, suffixes=detector.frontend.suffixes) if detector else find_inputs(inputs)
+    batch = open_batch(run, inputs, rate, **own) if run else None
+    if not batch and any(own.values()):
+        raise InputError("--arena and --with need a --run. Without one, stretches are picked from the whole recording.")
+    sources = batch.sources if batch else find_inputs(inputs)
     if out is not None:
         needed = [source.path for source in sources.values()] + (run_files(run) if run else [])
         needed += [Path(labels)] if isinstance(labels, str | Path) else []
@@ -118,11 +120,11 @@ def suggest(
         log.info(f"Left out, as test videos: {listing(sorted(tested))}.")
     if not (sources := {name: source for name, source in sources.items() if name not in tested}):
         raise InputError("There are only test videos among the inputs. Give some that may be trained on.")
-    if detector:
-        seen = survey(detector, sources, known, length, rate)
+    if batch:
+        seen = survey(batch.only(dict(zip(sources, sources))), known, length)
         stretches, chances = seen.stretches, seen.peaks / seen.peaks.max(axis=0).clip(min=1e-6)
         taught = known.segments[~known.segments["video"].isin(tested)]
-        examples = taught["label"].value_counts().reindex(detector.classes, fill_value=0).to_numpy()
+        examples = taught["label"].value_counts().reindex(batch.detector.classes, fill_value=0).to_numpy()
     else:
         stretches, chances = _varied(dict(glance(sources, Reading(rate, time_axis))), known, length, seed)
         examples = np.zeros(chances.shape[1])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_labels', 'labelled_time', 'Survey', 'rows_in', 'survey']
 
-# %% ../../nbs/analysis/survey.ipynb #b2ab48fa
+# %% ../../nbs/analysis/survey.ipynb #aaec3883
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,13 @@ import numpy as np
 import pandas as pd
 
 from .stretches import as_stretches, divide
-from ..core.errors import InputError, log, progress
+from ..core.errors import InputError, log
 from ..core.run import Run
-from ..inference.detector import Detector, join
+from ..inference.batch import Batch
 from ..io.dataset import read_truth
 from ..io.feature_files import Source
 from ..io.inputs import fingerprint
+from ..io.labels.subjects import as_views, casts_in
 from ..io.labels.table import Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.watched import Spans, complement, intersection, marked_spans, within
@@ -44,14 +45,14 @@ def labelled_time(labels: Labels, durations: Mapping[str, float]) -> dict[str, S
     mark_unlabelled(labels, lengths, "labelled")
     return dict.fromkeys(durations, np.zeros((0, 2))) | within(marked_spans(labels.table), lengths)
 
-# %% ../../nbs/analysis/survey.ipynb #062f2c47
+# %% ../../nbs/analysis/survey.ipynb #caeea7f9
 class Survey(NamedTuple):
     "What a run makes of some recordings."
 
     stretches: pd.DataFrame  # All of their unlabelled time
     means: np.ndarray  # (stretches, classes)
     peaks: np.ndarray
-    bouts: pd.DataFrame
+    labels: Labels  # By view, as the rest are
     labelled: dict[str, Spans]
     records: Records
 
@@ -62,15 +63,10 @@ def rows_in(times: np.ndarray, start: float, end: float) -> slice:
     return slice(first, max(first + 1, int(times.searchsorted(end))))
 
 
-def survey(
-    detector: Detector, sources: Mapping[str, Source], labels: Labels, seconds: float, rate: float | None = None
-) -> Survey:
-    "Detect in every source, and describe its unlabelled time in stretches of about so many `seconds`."
-    findings = {
-        name: detector.find(detector.features(source, rate), frames=True)
-        for name, source in progress(sources.items(), "Detecting")
-    }
-    records = {name: finding.record for name, finding in findings.items()}
+def survey(batch: Batch, labels: Labels, seconds: float) -> Survey:
+    "Detect in a batch, and describe its unlabelled time in stretches of about so many `seconds`."
+    findings = batch.look_at_all(None, True)
+    records, labels = {name: own.record for name, own in findings.items()}, as_views(labels, casts_in(findings))
     for note in record_notes(records):
         log.warning(note)
     labelled = labelled_time(labels, {name: record.seconds for name, record in records.items()})
@@ -84,5 +80,4 @@ def survey(
         peaks += [scores[rows_in(times, *span)].max(axis=0) for span in free[name]]
     if not means:
         raise InputError("All of these recordings' time is labelled already.")
-    bouts = join({name: finding.found for name, finding in findings.items()})
-    return Survey(as_stretches(free), np.array(means), np.array(peaks), bouts, labelled, records)
+    return Survey(as_stretches(free), np.array(means), np.array(peaks), labels, labelled, records)

@@ -64,7 +64,7 @@ class RunConfig(Provenance):
         with reading(folder, "a run (its config.json is damaged)"):
             return cls.model_validate(stored)
 
-# %% ../../nbs/core/config.ipynb #7237934a
+# %% ../../nbs/core/config.ipynb #c26a9c23
 class DetectorConfig(RunConfig):
     "What a detector's run stores."
 
@@ -77,5 +77,6 @@ class DetectorConfig(RunConfig):
     decoding: dict[str, Any]
     threshold: float
     factors: dict[str, float] = {}  # By which a class's threshold differs
+    companions: list[str] = []  # The identity of the run for each further input, in `with-1` and so on
     members: int = 1  # Models whose outputs are averaged
     ethogram: dict[str, Any] = {}

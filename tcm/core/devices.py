@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Result', 'Device', 'Item', 'find_device', 'best_device', 'on_device', 'has_bfloat16', 'autocast',
-           'process', 'gather', 'attempt', 'failures', 'shared_map', 'shared_attempts', 'once']
+           'process', 'gather', 'attempt', 'failures', 'local_map', 'shared_map', 'shared_attempts', 'once']
 
-# %% ../../nbs/core/devices.ipynb #f6d2087f
+# %% ../../nbs/core/devices.ipynb #2eb71d4e
 import atexit
 import copy
 import os
@@ -20,7 +20,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch import distributed
 
-from .errors import InputError, counted, progress
+from .errors import InputError, counted
+from .workers import side_by_side
 
 # %% ../../nbs/core/devices.ipynb #daa1b813
 def find_device(name: str | torch.device) -> torch.device:
@@ -99,7 +100,7 @@ def gather(items: list[Item]) -> list[Item]:
         distributed.all_gather_object(shares, items)
     return list(chain(*shares))
 
-# %% ../../nbs/core/devices.ipynb #45ad0152
+# %% ../../nbs/core/devices.ipynb #f7282e92
 def attempt(function: Callable, *arguments: Any) -> Any:
     "The function's result, or the `InputError` that it raised."
     try:
@@ -113,13 +114,24 @@ def failures(outcomes: Iterable) -> list[str]:
     return [str(outcome) for outcome in outcomes if isinstance(outcome, InputError)]
 
 
+def local_map(
+    function: Callable[[Item], Result], items: Sequence[Item], title: str, first: Callable[[], None] | None = None
+) -> list[Result]:
+    "`side_by_side`, unless the work has one GPU to share, or `torchrun` has shared out the cores already."
+    return side_by_side(function, items, title, first, alone=best_device().type != "cpu" or process()[1] > 1)
+
+
 def shared_map(function: Callable[[Item], Result], items: Sequence[Item], title: str | None = None) -> list[Result]:
     "`map`, with the items dealt out among the processes. Every process gets every result, or the same `InputError`."
+    # Work that has a `title` is long, so it gets a progress bar and every core.
     rank, count = process()
-    mine = progress(items[rank::count], title) if title else items[rank::count]
+
+    def work() -> list[Result]:
+        return local_map(function, items[rank::count], title) if title else list(map(function, items[rank::count]))
+
     if count == 1:
-        return [function(item) for item in mine]
-    shares = gather([attempt(lambda: [function(item) for item in mine])])
+        return work()
+    shares = gather([attempt(work)])
     for share in shares:
         if isinstance(share, InputError):
             raise share

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-# %% ../../nbs/core/errors.ipynb #2a32e5d3
+# %% ../../nbs/core/errors.ipynb #0d1ea6a7
 log = logging.getLogger("tcm")
 
 
@@ -34,7 +34,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 def counted(count: int, noun: str) -> str:
     "Such as `1 video` or `2,000 classes`."
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "tch")) else "s")
 
 
 @contextmanager

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['digest', 'save_tensors', 'load_tensors', 'StoredRun', 'Run']
 
-# %% ../../nbs/core/run.ipynb #f096ef4c
+# %% ../../nbs/core/run.ipynb #eff0bfdc
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -51,7 +52,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise InputError(f"{path} is damaged: its checksum does not match. Restore it from a copy, or train again.")
     return tensors, notes
 
-# %% ../../nbs/core/run.ipynb #c7da0198
+# %% ../../nbs/core/run.ipynb #4b7816b6
 def _with_earlier(own: dict[str, str], earlier: dict[str, str]) -> dict[str, str]:
     "Fingerprints by name. Two runs may have had different files of one name, and neither is forgotten."
     displaced = {
@@ -74,6 +75,10 @@ class StoredRun:
         if not config.get("finished", True):
             log.warning(f"{self.folder} has not finished training. --resume will finish it.")
         return config
+
+    def companion(self, number: int) -> Path:
+        "The folder of the run for a further input, counted from 1."
+        return self.folder / f"with-{number}"
 
     def is_finished(self) -> bool:
         return is_stored(self.folder) and read_config(self.folder, "detector", "recognizer")["finished"]
@@ -117,13 +122,15 @@ class StoredRun:
         own = self.videos().query("split == 'test'")["sha256"].to_dict()
         return _with_earlier(own, read_config(self.folder, "detector", "recognizer").get("tested", {}))
 
-# %% ../../nbs/core/run.ipynb #0406e362
+# %% ../../nbs/core/run.ipynb #1e36e263
 def _check_free(run: Path, resume: bool) -> None:
     "Refuse a folder that holds anything but features from an earlier attempt, unless its run is being resumed."
     if (run / "config.json").exists():
         if not resume:
             raise InputError(f"{run} already holds a run. Choose another --out, or go on with it with --resume.")
-    elif any(path.name[0] != "." and not is_stored(path / "extractor") for path in run.glob("*")):
+    elif any(
+        not re.fullmatch(r"\..*|with-\d+", own.name) and not is_stored(own / "extractor") for own in run.glob("*")
+    ):
         raise InputError(f"{run} has other files in it. Choose a new or empty folder for --out.")
 
 

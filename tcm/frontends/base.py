@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['OwnCode', 'for_encoder', 'Frontend', 'VideoFrontend']
 
-# %% ../../nbs/frontends/base.ipynb #490ee997
+# %% ../../nbs/frontends/base.ipynb #c61dee84
 import hashlib
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -21,9 +22,12 @@ from ..core.settings import Overrides
 from ..features import Features, Scaler, with_statistics
 from .scalers import MotionScaler
 from ..io.feature_files import Source
-from ..io.inputs import INPUT_SUFFIXES, Layout, Reading
+from ..io.inputs import INPUT_SUFFIXES, Layout, Reading, is_video
 from ..io.labels.table import COLUMNS
 from ..io.missing import lost_animals, with_missing
+from ..io.region import Region, place_arenas
+from ..io.video import read_header
+from ..io.views import animal_views
 from ..mcmnet import MCMNet
 from ..recipe.defaults import detector_defaults
 from ..recipe.probe import sample_stretches
@@ -48,7 +52,7 @@ def for_encoder(overrides: Overrides) -> list[str]:
     owners = overrides.kind.owners()
     return [name for name in overrides if name in ("jitter", "flip") or owners[name][0] == "encoder"]
 
-# %% ../../nbs/frontends/base.ipynb #e60e3eac
+# %% ../../nbs/frontends/base.ipynb #b1841552
 class Frontend(BaseModel):
     "How one kind of recording is opened, and learned from."
 
@@ -60,13 +64,25 @@ class Frontend(BaseModel):
     layout: Layout = Layout()  # How array files are read, if it reads any
     folder: Path | None = Field(default=None, exclude=True)  # Where its stored parts are
 
+    @property
+    def tells_subjects(self) -> bool:
+        return self.layout.focal or bool(getattr(self, "arenas", None))
+
     def open(self, source: Source, reading: Reading) -> Features:
         "One recording's features."
         raise NotImplementedError
 
     def find_missing(self, features: Features) -> Features:
         "`features`, with the long stretches in which there is nothing to see."
-        return with_missing(features, lost_animals(features.values, self.layout.columns))
+        lost = lost_animals(features.values, self.layout.columns)
+        return with_missing(features, lost[:, :1] if self.layout.focal else lost)
+
+    def views(self, source: Source, reading: Reading) -> dict[str, Features]:
+        "The features of each subject, with what is missing from them. If all are merged, their name is empty."
+        parts = animal_views(source, cache(source.read)) if self.layout.focal and not is_video(source) else {}
+        if self.layout.focal and not parts:
+            raise InputError(f"{source} has no tracks of animals, which this run needs.")
+        return {name: self.find_missing(self.open(own, reading)) for name, own in (parts or {"": source}).items()}
 
     def read(self, study: "Study", workspace: "Workspace") -> Any:
         "The training inputs, by name."
@@ -132,11 +148,25 @@ class Frontend(BaseModel):
         "One window for the network, by the name of its argument."
         return {"features": torch.zeros(1, channels, window)}
 
-# %% ../../nbs/frontends/base.ipynb #718b7220
+# %% ../../nbs/frontends/base.ipynb #2a303337
 class VideoFrontend(Frontend):
     "A front end whose recordings are videos."
 
     has_own_clock: ClassVar[bool] = True
+    arenas: dict[str, Region] = {}
+
+    def watch(self, video: Path, regions: list[Region | None]) -> list[Features]:
+        "The features of each of the `regions`, or with none of its own, from one decoding of the `video`."
+        raise NotImplementedError
+
+    def views(self, source: Source, reading: Reading) -> dict[str, Features]:
+        if not is_video(source):
+            if reading.arenas or self.arenas:
+                raise InputError(f"{source} is no video, so it has no arenas. Give the video.")
+            return super().views(source, reading)
+        sizes = {source: read_header(source.path)[:2]} if reading.arenas else {}
+        arenas = place_arenas(reading.arenas, sizes) or self.arenas
+        return dict(zip(arenas or [""], self.watch(source.path, list(arenas.values()))))
 
     @property
     def view(self) -> Any:

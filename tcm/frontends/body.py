@@ -6,7 +6,7 @@
 __all__ = ['Skeleton', 'length', 'body_length', 'velocity', 'root', 'direction', 'along_and_across', 'own_features',
            'social_features', 'picture_features', 'describe', 'BodyScaler']
 
-# %% ../../nbs/frontends/body.ipynb #a75565d6
+# %% ../../nbs/frontends/body.ipynb #061f52dd
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ import numpy as np
 from numpy.ma import masked_invalid
 
 from ..features import Clock, Features, Scaler, fill_gaps
+from ..io.labels.watched import contains
+from ..io.missing import with_missing
 from ..io.pose_files import LOST
 
 # %% ../../nbs/frontends/body.ipynb #a9d10cef
@@ -141,9 +143,11 @@ def _points_and_heading(positions: np.ndarray, unit: float, front: Sequence[int]
     back = [point for point in range(points.shape[2]) if point not in front] or front
     return points, direction(points[:, :, front].mean(axis=2) - points[:, :, back].mean(axis=2))
 
-# %% ../../nbs/frontends/body.ipynb #ab4dc23b
-def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: bool = False) -> Features:
-    "One block of features for each animal, and then the other channels."
+# %% ../../nbs/frontends/body.ipynb #b894b346
+def describe(
+    features: Features, skeleton: Skeleton, lag: float, in_picture: bool = False, focal: bool = False
+) -> Features:
+    "One block of features for each animal, or for the `focal` first one, and then the other channels."
     values = np.asarray(features.values)
     rate = features.clock.rate
     positions = skeleton.positions(values)
@@ -158,6 +162,9 @@ def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: boo
     for landmark in skeleton.landmarks:
         whole.append(root(length(points[:, :, :3] - _filled(values[:, None, None, landmark]) / unit)))
     others = _filled(values[:, skeleton.others])
+    if focal:  # a neighbour that has long been lost is nowhere, and not on a line between two sightings
+        alone = np.reshape(with_missing(replace(features, missing=()), lost[:, 1:].all(axis=2)).missing, (-1, 2))
+        points[contains(alone, features.clock.centres(len(points))), 1] = np.nan
 
     every = max(1, round(lag * rate))  # Frames in a step
     size = every * max(1, 8192 // every)
@@ -168,6 +175,8 @@ def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: boo
         blocks = [block[own] for block in whole] + own_features(points[own], heading[own], rate, lag)
         if len(skeleton.points) > 1:
             blocks += social_features(points[own], heading[own], rate, lag)
+        if focal:
+            blocks = [block[:, :1] for block in blocks] + [blocks[-2][:, 1:]]  # and how the neighbour moves
         joined = np.concatenate(blocks, axis=2, dtype=np.float32)
         joined = np.hstack([joined.reshape(len(joined), -1), others[own]])[start - own.start :][:size]
         edges = np.arange(0, len(joined), every)
@@ -179,7 +188,7 @@ def describe(features: Features, skeleton: Skeleton, lag: float, in_picture: boo
         known_duration=features.duration,
     )
 
-# %% ../../nbs/frontends/body.ipynb #0d1b2726
+# %% ../../nbs/frontends/body.ipynb #8d09be12
 @dataclass(frozen=True, kw_only=True)
 class BodyScaler(Scaler):
     "`channels` counts the tracks' channels, and the statistics are of what `describe` makes of them."
@@ -187,9 +196,10 @@ class BodyScaler(Scaler):
     skeleton: Skeleton
     lag: float  # Seconds over which the quickest speeds are taken
     in_picture: bool = False
+    focal: bool = False
 
     def prepare(self, features: Features) -> Features:
-        return describe(features, self.skeleton, self.lag, self.in_picture)
+        return describe(features, self.skeleton, self.lag, self.in_picture, self.focal)
 
     def unscaled(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, np.float32)  # the gaps were filled, and flagged

@@ -76,7 +76,7 @@ def _for_arrays(study: Study, overrides: Overrides, previous: Frontend | None) -
         return Poses(layout=study.layout, skeleton=skeleton)
     return Arrays(layout=study.layout)
 
-# %% ../../nbs/frontends/choice.ipynb #d57d94bb
+# %% ../../nbs/frontends/choice.ipynb #659d97e3
 class Footage:
     "A study's `train` and `val` videos, and the watched actions of the training ones."
 
@@ -89,6 +89,8 @@ class Footage:
         self.seconds = sum(spans.max(initial=0) for spans in self.watched.values())  # That must be decoded
         headers = [self.headers[video] for video in self.segments["video"].unique()]
         self.width, self.height, self.frame_rate, _ = np.quantile(headers, 0.5, axis=0, method="lower").tolist()
+        if study.arenas:
+            self.width, self.height = np.median([own[2:4] for own in study.arenas.values()], axis=0)
         self.step_rate = rules.step_rate(self.segments, self.frame_rate)
 
     @cached_property
@@ -105,12 +107,16 @@ class Footage:
 
     def region(self, crop: Any, search: bool) -> Region | None:
         "The user's `crop`, or with `search` the part that moves. Pictures of several sizes are no fixed camera's."
+        if self.study.arenas:
+            if crop not in (None, "full"):
+                raise InputError("Give --crop or --arena, but not both.")
+            return None
         sizes = {self.paths[name]: (header.width, header.height) for name, header in self.headers.items()}
         if crop or not search or len(set(sizes.values())) > 1:
             return place_crop(crop, sizes)
         (moments, positive), (width, height) = self.moments, next(iter(sizes.values()))
         offsets, side = [0, max(0.1, 1 / self.frame_rate)], min(96, width, height)
-        pairs = read_moments(self.paths, moments, offsets, side, None, self.tones)
+        pairs = read_moments(self.paths, moments, offsets, side, {}, self.tones)
         return moving_region(pairs, positive, (width, height))
 
     def other_scenes(self, videos: Collection[str]) -> set[str]:
@@ -132,7 +138,7 @@ class Footage:
         held_out = self.other_scenes(videos)
         return {video: "val" if video in held_out else "train" for video in videos}
 
-# %% ../../nbs/frontends/choice.ipynb #148a3324
+# %% ../../nbs/frontends/choice.ipynb #090173c8
 def _frozen(study: Study, extractor: Any) -> Frozen:
     return Frozen(
         identity=extractor.identity, given=extractor, layout=replace(study.layout, clock=Clock(extractor.settings.rate))
@@ -148,7 +154,9 @@ def _pretrained(footage: Footage, region: Region | None) -> tuple[Frozen, np.nda
     size = int(np.clip(longest // 16 * 32, 64, 160))
     plain = Extractor.create(rate=rate, size=size, region=region)
     moments, _ = footage.moments
-    pictures = read_moments(footage.paths, moments, [0], (size, size), region, footage.tones)[:, 0]
+    pictures = read_moments(
+        footage.paths, moments, [0], (size, size), {"": region} | footage.study.arenas, footage.tones
+    )[:, 0]
     mean, std = input_statistics(pictures, plain.settings.mean, plain.settings.spread)
     per_step = min(3, rules.samples_per_step(rate, footage.frame_rate))  # or its motion features would see one frame
     taps = [per_step // 2 + tap for tap in (-1, 0, 1)]
@@ -171,7 +179,7 @@ def _learned(footage: Footage, region: Region | None, overrides: Overrides, own:
     reader = StepReader(rate, rules.samples_per_step(rate, footage.frame_rate), size, region, footage.tones)
     return Learned(reader=reader, arguments={"flow": flow}, own=own, own_name=own and own.__name__)
 
-# %% ../../nbs/frontends/choice.ipynb #21bde789
+# %% ../../nbs/frontends/choice.ipynb #a55060a4
 def _requested(overrides: Overrides, backbone: Any, preset: str | None) -> str | None:
     "`learn` or `frozen`, if the user has said or implied which."
     named = {"--preset": preset, "--backbone": backbone is not None} | {
@@ -209,17 +217,18 @@ def _by_probe(footage: Footage, features: np.ndarray) -> list[str]:
 def _for_videos(footage: Footage, overrides: Overrides, own: OwnCode) -> list[Frontend]:
     study, crop = footage.study, overrides.get("crop")
     encoder = _requested(overrides, own.extractor, study.layout.preset)
+    whole = f"the arenas {listing(study.arenas)}" if study.arenas else "the whole picture"
     if own.extractor is not None or study.layout.preset:
         from tcm.frontends.extractor import Extractor
 
         extractor = Extractor.of(
             own.extractor, study.reading.rate, footage.region(crop, False), crop == "full", footage.tones
         )
-        log.info(f"Region: {extractor.region or 'the whole picture'}.")
+        log.info(f"Region: {extractor.region or whole}.")
         return [_frozen(study, extractor)]
     region = footage.region(crop, search=True)
     found = ", where things move. --crop full keeps the whole picture" if region and not crop else ""
-    log.info(f"Region: {region or 'the whole picture'}{found}.")
+    log.info(f"Region: {region or whole}{found}.")
     if encoder == "learn":
         return [_learned(footage, region, overrides, own.encoder)]
     frozen, features = _pretrained(footage, region)
@@ -228,15 +237,16 @@ def _for_videos(footage: Footage, overrides: Overrides, own: OwnCode) -> list[Fr
         frozen if kind == "frozen" else _learned(footage, region, overrides, None, kind == "flow") for kind in kinds
     ]
 
-# %% ../../nbs/frontends/choice.ipynb #15aaa4ea
+# %% ../../nbs/frontends/choice.ipynb #1a30dce5
 def candidates(study: Study, overrides: Overrides, own: OwnCode, previous: Frontend | None = None) -> list[Frontend]:
     "The front ends that are worth trying, with the one that wins a tie first."
     if study.features is not None:
         if own.extractor is not None or overrides.get("crop") or overrides.get("encoder") == "learn":
             raise InputError("--backbone, --crop and --encoder are for videos, and these inputs are features already.")
         return [own.frontend or _for_arrays(study, overrides, previous)]
+    arenas = {"arenas": study.arenas}
     if previous is None or isinstance(own.extractor, str | Path):
-        return _for_videos(Footage(study), overrides, own)
+        return [frontend.model_copy(update=arenas) for frontend in _for_videos(Footage(study), overrides, own)]
     if not isinstance(previous, VideoFrontend) or (isinstance(previous, Frozen) and not previous.extractor):
         raise InputError(f"The inputs are videos, but {previous.folder} has no extractor. Give features like its own.")
     if _requested(overrides, own.extractor, None) not in (None, "learn" if isinstance(previous, Learned) else "frozen"):
@@ -246,7 +256,7 @@ def candidates(study: Study, overrides: Overrides, own: OwnCode, previous: Front
         raise InputError(
             f"{previous.folder} reads videos at {previous.view.rate:.4g} steps a second, and that cannot change."
         )
-    return [previous]
+    return [previous.model_copy(update=arenas)]
 
 
 def sees_motion_alone(frontend: Frontend) -> bool:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'motion_features', 'Extraction', 'FrozenNetwork', 'Extractor']
 
-# %% ../../nbs/frontends/extractor.ipynb #fe17c6cb
+# %% ../../nbs/frontends/extractor.ipynb #a77d870c
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import timm
@@ -28,7 +29,7 @@ from ..core.errors import InputError, reading
 from ..core.files import read_config, write_config
 from ..core.run import Run, digest, save_tensors
 from ..dmtnet import normalise
-from ..features import Clock, Features
+from ..features import Features
 from .fused import fuse
 from .networks import fold_norms, rebuild
 from .steps import centred_taps, step_clips
@@ -148,7 +149,7 @@ def _rebuilt(settings: Extraction, folder: Path) -> nn.Module:
     Run(folder).load_weights(network)
     return network
 
-# %% ../../nbs/frontends/extractor.ipynb #cda6ddcd
+# %% ../../nbs/frontends/extractor.ipynb #83b4a7ec
 class FrozenNetwork:
     "Runs a `network` over a video, a few steps at a time."
 
@@ -157,7 +158,7 @@ class FrozenNetwork:
         self.network = network
         self.settings = settings
         self.device = best_device()
-        self.region = settings.region
+        self.region: Any = settings.region
         self.tones = settings.tones
         description = settings.description() + digest(network.state_dict())
         self.identity = hashlib.sha256(description.encode()).hexdigest()[:16]
@@ -196,12 +197,20 @@ class FrozenNetwork:
         "A video's features, a few steps at a time."
         clips = step_clips(sampler, self.settings.per_step, self.settings.taps)
         while batch := list(islice(clips, 4 if self.settings.source == "video" else 16)):
-            yield self.encode(np.array(batch)).cpu().numpy()
+            regions = np.split(stacked := np.array(batch), stacked.shape[2] // self.settings.size, axis=2)
+            yield torch.cat(list(map(self.encode, regions)), dim=1).cpu().numpy()
+
+    def within(self, regions: list[Region | None]) -> Self:
+        "An extractor of all these `regions`, if there are any, whose features lie side by side."
+        other = copy.copy(self)
+        if regions:
+            other.region, other.identity = regions, f"{self.identity} {[tuple(own or ()) for own in regions]}"
+        return other
 
     def __call__(self, video: str | Path) -> Features:
         sampler = self.sampler(video)
         values = np.concatenate(list(self.stream(sampler)))
-        return Features(values, Clock(self.settings.rate), sampler.duration, **sampler.findings())
+        return sampler.features(values, self.settings.rate)
 
 # %% ../../nbs/frontends/extractor.ipynb #7f822e52
 class Extractor(FrozenNetwork):

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['FrameCache']
 
-# %% ../../nbs/frontends/frame_cache.ipynb #1594e5cf
+# %% ../../nbs/frontends/frame_cache.ipynb #dc118a7f
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,8 @@ from ..core.errors import check_limit
 from ..core.files import atomic, write_text
 from ..features import Clock, Features
 from .steps import StepReader
+from ..io.labels.subjects import recording_of, subject_of
+from ..io.region import Region
 
 # %% ../../nbs/frontends/frame_cache.ipynb #42b2feaf
 def _decode(reader: StepReader, video: Path, stem: Path, until: float) -> dict:
@@ -43,7 +47,7 @@ def _clear(folder: Path, kept: set[str]) -> None:
         if file.stem not in kept:
             file.unlink()
 
-# %% ../../nbs/frontends/frame_cache.ipynb #ddcf2d90
+# %% ../../nbs/frontends/frame_cache.ipynb #a0315ee3
 class FrameCache(Mapping[str, Features]):
     "Maps the names of videos to `Features` whose values are pictures, `(steps, height, width, 5)` bytes."
 
@@ -54,26 +58,29 @@ class FrameCache(Mapping[str, Features]):
         videos: Mapping[str, Path],
         fingerprints: Mapping[str, str],
         until: Mapping[str, float] | None = None,
+        arenas: Mapping[str, Region] | None = None,  # Whose pictures lie one below another in their video's file
     ):
-        ends = {name: (until or {}).get(name, math.inf) for name in fingerprints}
-        keys = {
-            name: hashlib.sha256(f"{fingerprints[name]} {reader} {reader.tones} {ends[name]}".encode()).hexdigest()[:24]
-            for name in ends
+        self.folder, self.arenas, ends = folder, list(arenas or [""]), defaultdict[str, float](float)
+        self.reader = reader = replace(reader, region=list(arenas.values())) if arenas else reader
+        for name in fingerprints:
+            ends[recording_of(name)] = max(ends[recording_of(name)], (until or {}).get(name, math.inf))
+        texts = {
+            name: f"{own} {reader} {reader.tones} {ends[recording_of(name)]}" for name, own in fingerprints.items()
         }
-        self.folder, self.reader, self.stems = folder, reader, {name: folder / key for name, key in keys.items()}
-        once(lambda: _clear(folder, set(keys.values())))
-        notes = shared_attempts(
-            lambda name: _decode(reader, videos[name], self.stems[name], ends[name]), list(videos), "Decoding"
-        )
-        self.notes: dict[str, dict] = dict(zip(videos, notes))
+        self.stems = {name: folder / hashlib.sha256(text.encode()).hexdigest()[:24] for name, text in texts.items()}
+        once(lambda: _clear(folder, {stem.name for stem in self.stems.values()}))
+        jobs = {self.stems[name]: (videos[name], self.stems[name], ends[recording_of(name)]) for name in videos}
+        notes = dict(zip(jobs, shared_attempts(lambda job: _decode(reader, *job), list(jobs.values()), "Decoding")))
+        self.notes: dict[str, dict] = {name: notes[self.stems[name]] for name in videos}
         self.lengths = {name: note["steps"] for name, note in self.notes.items()}
         self.clocks = dict.fromkeys(videos, Clock(reader.rate))
         # The system keeps a small cache in memory by itself. A larger one is read ahead by worker processes.
         self.in_memory = 5 * math.prod(reader.size) * sum(self.lengths.values()) < 2e9
 
     def __getitem__(self, name: str) -> Features:
-        shape, file = (self.lengths[name], *self.reader.size, 5), self.stems[name].with_suffix(".pictures")
-        pictures = np.memmap(file, np.uint8, "r", shape=shape)
+        shape = (self.lengths[name], len(self.arenas), *self.reader.size, 5)
+        stacked = np.memmap(self.stems[name].with_suffix(".pictures"), np.uint8, "r", shape=shape)
+        pictures = stacked[:, self.arenas.index(subject_of(name))]
         note = self.notes[name]
         return Features(pictures, self.clocks[name], note["duration"], note["missing"], note["still"])
 

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['extractor_heat', 'Frozen']
 
-# %% ../../nbs/frontends/frozen.ipynb #adac17c1
-from functools import cached_property
+# %% ../../nbs/frontends/frozen.ipynb #378d4000
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -24,9 +24,14 @@ from .activation import activation, agreement, peak_at_one
 from .arrays import open_array
 from .base import OwnCode, VideoFrontend
 from .extract import extract_all, take_over
+from .spill import spill
 from ..io.feature_files import Source
+from ..io.feature_tables import Stored
 from ..io.inputs import Reading, is_video
+from ..io.labels.subjects import subject_of
+from ..io.region import Region
 from ..io.video import frames_at
+from ..io.views import SubjectView
 
 if TYPE_CHECKING:
     from tcm.io.study import Study, Workspace
@@ -62,7 +67,15 @@ def extractor_heat(extractor: Any, video: Path, times: np.ndarray, direction: Te
         return _image_heat(network, clips, direction, usual.to(direction))
     return activation(network.backbone, lambda: (network.features(clips) @ direction).sum())[middle :: len(taps)]
 
-# %% ../../nbs/frontends/frozen.ipynb #589d43eb
+# %% ../../nbs/frontends/frozen.ipynb #8ada5a7c
+_ANOTHER = "the extractor is not the one that this run was trained on. Give the video itself."
+
+
+def _arena(source: Source, place: int, count: int) -> Stored:
+    "One of the `count` arenas whose features lie side by side in a file."
+    return Stored(np.array(np.hsplit(source.read().values, count)[place]))
+
+
 class Frozen(VideoFrontend):
     "Videos, or the features that one extractor made of them."
 
@@ -85,25 +98,37 @@ class Frozen(VideoFrontend):
         return self.extractor.settings
 
     def open(self, source: Source, reading: Reading) -> Features:
-        video = is_video(source) and self.extractor
-        if (self.extractor.identity if video else source.sidecar().get("extractor")) not in (None, self.identity):
-            raise InputError(
-                f"{source}: the extractor is not the one that this run was trained on. Give the video itself."
-            )
-        return self.extractor(source.path) if video else open_array(self, source, reading)
+        if is_video(source):
+            return self.watch(source.path, [])[0]
+        if source.sidecar().get("extractor") not in (None, self.identity):
+            raise InputError(f"{source}: {_ANOTHER}")
+        return open_array(self, source, reading)
+
+    def watch(self, video: Path, regions: list[Region | None]) -> list[Features]:
+        if not self.extractor:
+            raise InputError(f"{video} is a video, but this run has no extractor. Give features like its own.")
+        if self.extractor.identity != self.identity:
+            raise InputError(f"{video}: {_ANOTHER}")
+        extractor = self.extractor.within(regions)
+        sampler = extractor.sampler(video)
+        streams = spill(np.hsplit(rows, len(regions) or 1) for rows in extractor.stream(sampler))
+        return [sampler.features(values, self.view.rate) for values in streams]
 
     def read(self, study: "Study", workspace: "Workspace") -> Any:
         if study.features is not None:
             return study.features
-        videos, out = [source.path for source in study.sources.values()], workspace.kept / "features"
+        videos = list(dict.fromkeys(source.path for source in study.sources.values()))
+        out, extractor = workspace.kept / "features", self.extractor.within(list(self.arenas.values()))
         if earlier := self.folder:
-            once(lambda: take_over(earlier / "features", out, videos, self.extractor))
-        if failures := extract_all(videos, out, self.extractor):
+            once(lambda: take_over(earlier / "features", out, videos, extractor))
+        if failures := extract_all(videos, out, extractor):
             advice = "Replace or remove these, and run again. The other videos' features are kept."
             raise InputError("\n".join([*failures, advice]))
-        return self.layout.open(
-            {name: Source(out / f"{source.path.stem}.npy") for name, source in study.sources.items()}, Reading()
-        )
+        sources = {name: Source(out / f"{source.path.stem}.npy") for name, source in study.sources.items()}
+        for name, whole in sources.items() if self.arenas else []:
+            place = list(self.arenas).index(subject_of(name))
+            sources[name] = SubjectView.of(whole, partial(_arena, whole, place, len(self.arenas)))
+        return self.layout.open(sources, Reading())
 
     def save(self, run: Path) -> None:
         for file in self.folder.glob("extractor/[!.]*.*") if self.folder else []:

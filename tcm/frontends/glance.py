@@ -5,26 +5,23 @@
 # %% auto #0
 __all__ = ['glance']
 
-# %% ../../nbs/frontends/glance.ipynb #1a790be9
+# %% ../../nbs/frontends/glance.ipynb #ac98efd5
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ..core.errors import InputError, listing, progress
+from ..core.errors import progress
 from ..features import Clock, Features
 from ..io.feature_files import Source
 from ..io.footage import Lookout
-from ..io.inputs import Layout, Reading, is_video
+from ..io.inputs import Layout, Reading, videos_or_none
 from ..io.missing import lost_animals, with_missing
 from ..io.video import choose_tones
 
-# %% ../../nbs/frontends/glance.ipynb #a6fbd86e
+# %% ../../nbs/frontends/glance.ipynb #dd67e960
 def glance(sources: Mapping[str, Source], reading: Reading) -> Iterator[tuple[str, Features]]:
     "Each recording's values and missing time, with no model."
-    videos = {name: source.path for name, source in sources.items() if is_video(source)}
-    if 0 < len(videos) < len(sources):
-        raise InputError(f"The inputs are partly features and partly videos ({listing(videos, 3)}). Give one kind.")
-    if not videos:
+    if not (videos := videos_or_none(sources)):
         arrays = Layout().open(sources, reading)
         yield from ((name, with_missing(own, lost_animals(own.values, arrays.columns))) for name, own in arrays.items())
         return

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['FOR_FEATURES', 'encode_pictures', 'OwnEncoder', 'FramesAhead', 'Learned']
 
-# %% ../../nbs/frontends/learned.ipynb #19637e2b
+# %% ../../nbs/frontends/learned.ipynb #c94b308e
 import hashlib
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import tee
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -24,15 +25,17 @@ from ..core.devices import autocast
 from ..core.errors import InputError, listing, reading
 from ..core.settings import Overrides
 from ..encoder import Encoder, JoinedNet, encode_chunks, step_pictures
-from ..features import Clock, Features, Scaler
+from ..features import Features, Scaler
 from .activation import activation, peak_at_one
 from .base import OwnCode, VideoFrontend, for_encoder
 from .frame_cache import FrameCache
 from .pixel_defaults import pixel_defaults
+from .spill import spill
 from .steps import StepReader
 from ..io.feature_files import Source
 from ..io.inputs import Reading, is_video
 from ..io.labels.watched import marked_spans
+from ..io.region import Region
 from ..io.video import frames_at
 from ..joined import FrameBatches
 from ..mcmnet import MCMNet
@@ -88,7 +91,7 @@ class FramesAhead(FrameBatches):
             self.coming = (self.seed, self.epoch, index + 1), ThreadPoolExecutor(1).submit(make, index + 1)
         return batch
 
-# %% ../../nbs/frontends/learned.ipynb #8350d4ed
+# %% ../../nbs/frontends/learned.ipynb #a8ad4ce7
 FOR_FEATURES = ("resize", "stride", "motion", "dropout", "mixing", "offset", "bias")  # Settings that pictures lack
 
 
@@ -109,9 +112,15 @@ class Learned(VideoFrontend):
     def open(self, source: Source, reading: Reading) -> Features:
         if not is_video(source):
             raise InputError(f"{source} is not a video, and this run has learned from pixels. Give the video.")
-        sampler = self.reader.sampler(source.path)
-        values = np.concatenate(list(encode_pictures(self.encoder, self.reader.read(sampler))))
-        return Features(values, Clock(self.reader.rate), sampler.duration, **sampler.findings())
+        return self.watch(source.path, [])[0]
+
+    def watch(self, video: Path, regions: list[Region | None]) -> list[Features]:
+        reader, count = replace(self.reader, region=regions or self.reader.region), len(regions) or 1
+        sampler = reader.sampler(video)
+        # Each region's encoder takes its pictures out of a chunk, so that `tee` keeps none alive.
+        chunks = tee((dict(enumerate(np.split(chunk, count, axis=1))) for chunk in reader.read(sampler)), count)
+        streams = [encode_pictures(self.encoder, map(methodcaller("pop", n), own)) for n, own in enumerate(chunks)]
+        return [sampler.features(values, reader.rate) for values in spill(zip(*streams))]
 
     def find_missing(self, features: Features) -> Features:
         return features  # that was found as the video was decoded
@@ -119,7 +128,7 @@ class Learned(VideoFrontend):
     def read(self, study: "Study", workspace: "Workspace") -> FrameCache:
         videos = {name: source.path for name, source in study.sources.items()}
         until = {name: float(spans.max(initial=0)) for name, spans in marked_spans(study.labels.table).items()}
-        return FrameCache(workspace.scratch, self.reader, videos, study.fingerprints, until)
+        return FrameCache(workspace.scratch, self.reader, videos, study.fingerprints, until, self.arenas)
 
     def checksum(self, study: "Study", inputs: Any) -> str:
         return hashlib.sha256(f"{study.sheet(study.labels).to_csv(index=False)} {self.reader}".encode()).hexdigest()
@@ -165,11 +174,7 @@ class Learned(VideoFrontend):
     def encode(self, training_input: Features) -> Features:
         pictures = training_input.values
         chunks = (np.array(pictures[first : first + 256]) for first in range(0, len(pictures), 256))
-        with tempfile.TemporaryFile() as file:  # so that memory does not grow with the video
-            for rows in encode_pictures(self.encoder, chunks):
-                file.write(rows.astype(np.float32).tobytes())
-            file.flush()
-            return replace(training_input, values=np.memmap(file, np.float32, "r").reshape(len(pictures), -1))
+        return replace(training_input, values=spill(zip(encode_pictures(self.encoder, chunks)))[0])
 
     def restored(self, run: Path, own: OwnCode) -> Self:
         if own.encoder and not self.own_name:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['ExchangedBatches', 'Poses']
 
-# %% ../../nbs/frontends/poses.ipynb #c705791f
+# %% ../../nbs/frontends/poses.ipynb #414fb916
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import Tensor
 
-from ..core.errors import counted, log
+from ..core.errors import InputError, counted, log
 from ..core.settings import Overrides
 from ..features import Features, with_statistics
 from .arrays import open_array
@@ -39,7 +39,7 @@ class ExchangedBatches(WindowBatches):
         scaler: Any = self.framing.scaler
         return scaler.exchange(values, int(random.integers(len(scaler.skeleton.points)))), mask, segments
 
-# %% ../../nbs/frontends/poses.ipynb #bacfe230
+# %% ../../nbs/frontends/poses.ipynb #255ab219
 class Poses(Frontend):
     "Tracks of one or more animals."
 
@@ -53,12 +53,16 @@ class Poses(Frontend):
         columns = self.layout.columns
         if is_pose(columns) and not columns[-1].endswith("/third"):  # the reader has blanked the lost points
             return super().find_missing(features)
-        return with_missing(features, np.isnan(self.skeleton.positions(features.values)[..., 0]).all(axis=2))
+        lost = np.isnan(self.skeleton.positions(features.values)[..., 0]).all(axis=2)
+        return with_missing(features, lost[:, :1] if self.layout.focal else lost)
 
     def new_scaler(self, dataset: "Dataset", overrides: Overrides) -> BodyScaler:
+        if self.layout.focal and overrides.get("exchange"):
+            raise InputError("The setting exchange would confuse the subjects that this run is to tell apart.")
         animals, points, axes = np.shape(self.skeleton.points)
+        whom = "each subject" if self.layout.focal else counted(animals, "animal")
         log.info(
-            f"Pose features are on, for {counted(animals, 'animal')} of {counted(points, 'tracked point')} "
+            f"Pose features are on, for {whom} of {counted(points, 'tracked point')} "
             f"in {axes}-D, {'with' if self.skeleton.confidences else 'without'} confidences, and with "
             f"{counted(len(self.skeleton.others), 'other channel')} kept. The setting motion=False turns them off."
         )
@@ -68,7 +72,7 @@ class Poses(Frontend):
         step = overrides.get("step", time_step(lengths, brief_lengths(segments), frame))
         lag = frame if "stride" in overrides else frame * max(1, int(step / 2 / frame))
         skeleton = in_spanning_order(self.skeleton, [stretch.values for _, stretch in stretches])
-        scaler = BodyScaler(tracks.whole.channels, skeleton=skeleton, lag=lag)
+        scaler = BodyScaler(tracks.whole.channels, skeleton=skeleton, lag=lag, focal=self.layout.focal)
         if (in_picture := overrides.get("in_picture")) is None:
             in_picture = needs_picture(scaler, stretches, segments, max(step, lengths.median() / 9))
         return replace(scaler, in_picture=in_picture)
@@ -76,7 +80,7 @@ class Poses(Frontend):
     def defaults(self, dataset: "Dataset", overrides: Overrides, scaler: Any) -> dict[str, Any]:
         chosen = super().defaults(dataset, overrides.changed(motion=True), scaler)
         stretches = sample_stretches(dataset.inputs.subset(dataset.videos("train")))
-        exchange = are_alike(scaler, stretches, dataset.labelled("train"), chosen["step"])
+        exchange = not scaler.focal and are_alike(scaler, stretches, dataset.labelled("train"), chosen["step"])
         return chosen | {"dropout": 0.4, "mixing": 0.1, "offset": 0, "bias": 0.4, "balance": 0.25, "exchange": exchange}
 
     def fit_scaler(self, scaler: Any, features: Any, chosen: dict[str, Any]) -> BodyScaler:

@@ -37,13 +37,13 @@ class MotionScaler(Scaler):
         distances = abs(filled[:, first] - filled[:, second])
         return [np.sqrt(part) for part in (_speed(filled), distances, _speed(distances))]
 
-# %% ../../nbs/frontends/scalers.ipynb #b826eb74
+# %% ../../nbs/frontends/scalers.ipynb #f9053bc2
 def scaler_from_config(config: Mapping[str, Any]) -> Scaler:
     "The scaler whose fields a run stored."
     plain = config["channels"], config["mean"], config["std"], config["flagged"]
     if "skeleton" in config:
-        skeleton = Skeleton(**config["skeleton"])
-        return BodyScaler(*plain, skeleton=skeleton, lag=config["lag"], in_picture=config["in_picture"])
+        own = {name: config[name] for name in config.keys() & {"lag", "in_picture", "focal"}}
+        return BodyScaler(*plain, skeleton=Skeleton(**config["skeleton"]), **own)
     if "pairs" in config:
         return MotionScaler(*plain, config["points"], config["pairs"])
     return Scaler(*plain)

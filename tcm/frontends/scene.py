@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['draw_moments', 'read_moments', 'moving_region', 'input_statistics', 'other_scenes']
 
-# %% ../../nbs/frontends/scene.ipynb #816cb48d
+# %% ../../nbs/frontends/scene.ipynb #7bb7ddca
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,12 +15,13 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
+from ..io.labels.subjects import subject_of
 from ..io.labels.watched import Watched
 from ..io.region import Region
 from ..io.tones import Tones
 from ..io.video import Size, frames_at
 
-# %% ../../nbs/frontends/scene.ipynb #2a36f347
+# %% ../../nbs/frontends/scene.ipynb #085e9db7
 def _anywhere(spans: np.ndarray, fraction: float) -> float:
     "The time by which this `fraction` of the `spans` has passed."
     lengths = spans[:, 1] - spans[:, 0]
@@ -49,13 +50,14 @@ def read_moments(
     moments: pd.DataFrame,
     offsets: Sequence[float],
     size: Size,
-    region: Region | None,
+    regions: Mapping[str, Region | None],  # By subject
     tones: Tones,
 ) -> np.ndarray:
     "`(moments, offsets, height, width, 3)` bytes, with the `offsets` in seconds."
     parts = []
     for video, rows in moments.groupby("video"):
-        frames = frames_at(paths[video], (rows[["time"]].to_numpy() + offsets).ravel().clip(0), size, region, tones)
+        times = (rows[["time"]].to_numpy() + offsets).ravel().clip(0)
+        frames = frames_at(paths[video], times, size, regions.get(subject_of(video)), tones)
         parts.append(frames.reshape(len(rows), len(offsets), *frames.shape[1:]))
     return np.concatenate(parts)
 

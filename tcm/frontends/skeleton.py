@@ -7,7 +7,7 @@ __all__ = ['mismatches', 'smooth_ranges', 'follow_another', 'best_run', 'find_po
            'is_depth', 'unnamed_skeleton', 'headed_axes', 'headed_skeleton', 'named_skeleton', 'find_skeleton',
            'in_spanning_order', 'loses_nothing', 'needs_picture', 'both_orders', 'are_alike']
 
-# %% ../../nbs/frontends/skeleton.ipynb #35b1983c
+# %% ../../nbs/frontends/skeleton.ipynb #aa7e2c93
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ import pandas as pd
 from numpy.ma import masked_invalid
 
 from ..core.errors import InputError, log
-from .body import BodyScaler, Skeleton, describe, length
+from .body import BodyScaler, Skeleton, length
 from ..io.pose_files import LOST, is_pose, may_be_confidence, third_axis
 from ..recipe.probe import Stretches, labelled_steps, probe_skill
 
@@ -243,7 +243,7 @@ def in_spanning_order(skeleton: Skeleton, samples: Sequence[np.ndarray]) -> Skel
         front=[0] + [point for point in range(2, len(order)) if apart[point, 0] < apart[point, 1]],
     )
 
-# %% ../../nbs/frontends/skeleton.ipynb #31140903
+# %% ../../nbs/frontends/skeleton.ipynb #8b68179f
 def loses_nothing(full: Stretches, reduced: Stretches, segments: pd.DataFrame, step: float) -> bool:
     "Whether the probe sees every class about as well in the `reduced` features."
     before, after = (probe_skill(*labelled_steps(own, segments, step)) for own in (full, reduced))
@@ -253,7 +253,7 @@ def loses_nothing(full: Stretches, reduced: Stretches, segments: pd.DataFrame, s
 def needs_picture(scaler: BodyScaler, tracks: Stretches, segments: pd.DataFrame, step: float) -> bool:
     "Whether some class depends on place or direction."
     full, reduced = (
-        [(video, describe(own, scaler.skeleton, scaler.lag, kept)) for video, own in tracks] for kept in (True, False)
+        [(video, replace(scaler, in_picture=kept).prepare(own)) for video, own in tracks] for kept in (True, False)
     )
     return not loses_nothing(full, reduced, segments, step)
 

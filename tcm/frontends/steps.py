@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_clips', 'centred_taps', 'StepReader']
 
-# %% ../../nbs/frontends/steps.ipynb #f291081c
+# %% ../../nbs/frontends/steps.ipynb #d520a7ca
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -20,9 +20,8 @@ from av.video.reformatter import VideoReformatter
 
 from ..encoder import step_pictures
 from ..io.footage import Lookout
-from ..io.region import Region
 from ..io.tones import PLAIN, Tones
-from ..io.video import Sampler
+from ..io.video import Regions, Sampler
 
 # %% ../../nbs/frontends/steps.ipynb #5a3636fe
 def step_clips(frames: Iterable[Any], per_step: int, taps: list[int]) -> Iterator[list[Any]]:
@@ -52,7 +51,7 @@ def centred_taps(n_frames: int, span: float) -> tuple[int, list[int]]:
     first = (per_step - 1 - gap * (n_frames - 1)) // 2
     return per_step, list(range(first, per_step - first, gap))
 
-# %% ../../nbs/frontends/steps.ipynb #a8bc71cf
+# %% ../../nbs/frontends/steps.ipynb #95258025
 @dataclass(frozen=True)
 class StepReader:
     "Turns a video into an encoder's pictures."
@@ -60,7 +59,7 @@ class StepReader:
     rate: int | float  # Steps a second. A whole number stays one, since the repr shows the difference
     per_step: int  # Samples in a step; an odd number, so that one lies at its centre
     size: tuple[int, int]  # Height and width
-    region: Region | None = None
+    region: Regions = None
     tones: Tones = field(default=PLAIN, repr=False)  # Not in the repr, whose checksum a stored run must match to resume
 
     def sampler(self, video: str | Path) -> Lookout:

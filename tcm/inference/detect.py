@@ -5,29 +5,33 @@
 # %% auto #0
 __all__ = ['read_class_scores', 'with_video_classes', 'result_id', 'detect_files']
 
-# %% ../../nbs/inference/detect.ipynb #59f380fb
+# %% ../../nbs/inference/detect.ipynb #8972ab96
 import json
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ..core.config import Provenance, RunConfig
-from ..core.devices import Device, on_device
-from ..core.errors import InputError, counted, listing, log, progress, reading
+from ..core.devices import Device, attempt, on_device, once, shared_map
+from ..core.errors import InputError, counted, listing, log, reading
 from ..core.files import Paths, checksum, unguard
 from ..core.outputs import claim, locked, run_files
 from ..core.run import Run
-from .detector import Detector
+from .batch import Batch, as_results
+from .detector import open_batch
 from .journal import Entry, Journal, entry_table, task_key
 from ..io.detections import detection_paths, frame_scores_path, write_frame_scores
 from ..io.feature_files import Source, fixed_rate
-from ..io.inputs import find_inputs, video_files
+from ..io.inputs import video_files
+from ..io.labels.subjects import recording_of
 from ..io.names import match_names
-from ..io.results import RECORD_SUFFIX, Record, Results, record_notes, record_path
+from ..io.results import RECORD_SUFFIX, Record, Results, record_notes, record_path, view_records
 from ..io.sheets import read_text
 
 # %% ../../nbs/inference/detect.ipynb #45222236
@@ -66,43 +70,45 @@ def result_id(name: str, config: Provenance) -> str:
         return name.removeprefix("v_")
     return ids.get(name, name)
 
-# %% ../../nbs/inference/detect.ipynb #a7c98096
+# %% ../../nbs/inference/detect.ipynb #32a71c91
 @dataclass
 class _Job:
-    "How every input of a batch is detected."
+    "How every recording of a batch is detected."
 
-    detector: Detector
-    rate: float | None
-    time_axis: int | None
+    batch: Batch
     threshold: float | None
     class_free: bool
     outside: Mapping[str, pd.DataFrame] | None  # Each input's class scores, if they come from a file
     frame_scores: str | Path | None
     overwrite: bool
+    keys: Mapping[str, str]  # For the journal
+    journal: Journal
 
-    def __post_init__(self) -> None:
-        self.rates = set[str]()  # At which the inputs were read
-
-    def detect(self, name: str, source: Source) -> tuple[pd.DataFrame, Record]:
+    def _results(self, name: str) -> Results:
         if self.outside is not None and name not in self.outside:
             raise InputError(f"The class scores have no row for {name}.")
-        features = self.detector.features(source, self.rate, self.time_axis)
-        self.rates.add(f"{features.clock.rate:.4g}")
-        found, scores, record = self.detector.find(features, self.threshold, bool(self.frame_scores), self.class_free)
+        findings = self.batch.look(name, self.threshold, bool(self.frame_scores), self.class_free)
+        for view, finding in findings.items() if self.frame_scores else []:
+            write_frame_scores(self.frame_scores or "", view, finding.frames, self.overwrite)
+        return as_results(findings)
+
+    def __call__(self, name: str) -> Entry:
+        if isinstance(results := attempt(self._results, name), InputError):
+            return Entry(video=name, key=self.keys[name], record=Record(status="failed", note=str(results)))
+        found, record = results.found, results.records[name]
         if self.outside is not None:
             found = with_video_classes(found, self.outside[name])
             found = found[found["score"] >= record.threshold]
         if self.class_free:
             record.counts = dict(Counter(found["label"].tolist()))
-        if self.frame_scores:
-            write_frame_scores(self.frame_scores, name, scores, self.overwrite)
-        return found, record
+        columns = [found[column].tolist() for column in ("label", "start", "end", "score")]
+        rows = list(zip(*columns, found.get("subject", repeat(""))))
+        self.journal.add(entry := Entry(video=name, key=self.keys[name], record=record, rows=rows))
+        return entry
 
-# %% ../../nbs/inference/detect.ipynb #b094c92f
-def _detect_all(
-    job: _Job, sources: Mapping[str, Source], keys: Mapping[str, str], journal: Journal, resume: bool
-) -> dict[str, Entry]:
-    kept = journal.read() if resume else {}
+# %% ../../nbs/inference/detect.ipynb #345e1a15
+def _detect_all(job: _Job, resume: bool) -> dict[str, Entry]:
+    sources, keys, kept = job.batch.sources, job.keys, once(job.journal.read) if resume else {}
     if others := sorted({entry.video for entry in kept.values()} - set(sources)):
         raise InputError(
             f"This --out also has the results of {listing(others, 3)}, which would be lost. Give all of the batch's "
@@ -110,21 +116,18 @@ def _detect_all(
         )
     entries = {name: kept[key] for name, key in keys.items() if key in kept}
     if job.frame_scores:
-        entries = {name: own for name, own in entries.items() if frame_scores_path(job.frame_scores, name).exists()}
+        for view in view_records({name: own.record for name, own in entries.items()}):
+            if not frame_scores_path(job.frame_scores, view).exists():
+                entries.pop(recording_of(view), None)
     if resume:
         log.info(f"{len(entries):,} of {counted(len(sources), 'input')} were done already.")
-    for name in progress([name for name in sources if name not in entries], "Detecting"):
-        try:
-            found, record = job.detect(name, sources[name])
-        except InputError as error:
-            entries[name] = Entry(video=name, key=keys[name], record=Record(status="failed", note=str(error)))
-        except KeyboardInterrupt:
-            log.warning("Stopped. What is finished has been kept, and --resume will do the rest.")
-            raise
-        else:
-            rows = list(zip(*(found[name].tolist() for name in ("label", "start", "end", "score"))))
-            entries[name] = Entry(video=name, key=keys[name], record=record, rows=rows)
-            journal.add(entries[name])
+    try:
+        entries |= {
+            own.video: own for own in shared_map(job, [name for name in sources if name not in entries], "Detecting")
+        }
+    except KeyboardInterrupt:
+        log.warning("Stopped. What is finished has been kept, and --resume will do the rest.")
+        raise
     return {name: entries[name] for name in sources}
 
 # %% ../../nbs/inference/detect.ipynb #d291d340
@@ -157,7 +160,7 @@ def _results(entries: dict[str, Entry], out: Path, run: Run) -> Results:
     records = {name: entry.record.model_copy(update={"run": identity}) for name, entry in entries.items()}
     return Results(entry_table(entries), records)
 
-# %% ../../nbs/inference/detect.ipynb #b216b483
+# %% ../../nbs/inference/detect.ipynb #e44b693e
 @on_device
 def detect_files(
     run: str | Path,
@@ -174,7 +177,7 @@ def detect_files(
     resume: bool = False,  # Keep the results that an earlier call with this `out` has finished
     videos: Paths | None = None,  # For ELAN and BORIS to play, if the inputs are features or poses
     device: Device = None,
-    **own: Any,  # Any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`: `arenas`, `with_inputs`, and any code of yours
 ) -> list[str]:
     "Write the detections of every input that can be read, and return a message for each that cannot."
     fixed_rate(rate)
@@ -187,26 +190,31 @@ def detect_files(
         raise InputError(
             f"{out} cannot hold rows of a class that overlap. Leave out --all, --proposals and --class-scores."
         )
-    detector = Detector.load(run, **own)
-    sources = find_inputs(inputs, suffixes=detector.frontend.suffixes)
-    needed = [source.path for source in sources.values()] + [Path(class_scores or run), *run_files(run)]
-    claim(_outputs(out, frame_scores, sources), overwrite, needed)
-    media, outside = _media(out, sources, videos), None
+    batch = open_batch(run, inputs, rate, time_axis, **own)
+    sources, needed = batch.sources, [source.path for each in batch.inputs for source in each.values()]
+    once(
+        lambda: claim(
+            _outputs(out, frame_scores, sources), overwrite, [*needed, Path(class_scores or run), *run_files(run)]
+        )
+    )
+    media, outside = _media(out, sources | batch.filmed, videos), None
     if class_scores:
         stated = read_class_scores(class_scores)
         outside = {name: stated[match] for name, match in match_names(sources, stated).items()}
-    job = _Job(detector, rate, time_axis, threshold, class_free, outside, frame_scores, overwrite)
-    method = [Run(run).identity(), rate, time_axis, threshold, proposals, frame_scores]
+    method = [Run(run).identity(), batch.reading, threshold, proposals, frame_scores]
     method.append(class_scores and checksum(Path(class_scores)))
-    keys = {name: task_key(name, source, " ".join(map(str, method))) for name, source in sources.items()}
-    with locked(out):
-        entries = _detect_all(job, sources, keys, journal := Journal(out), resume)
-        results = _results(entries, out, Run(run))
-        if written := results.write(out, overwrite, media):
-            journal.keep_only(entry for entry in entries.values() if entry.record.status != "failed")
+    keys = {
+        name: task_key(name, [each[name] for each in batch.inputs if name in each], repr(method)) for name in sources
+    }
+    job = _Job(batch, threshold, class_free, outside, frame_scores, overwrite, keys, Journal(out))
+    with ExitStack() as stack:
+        once(lambda: stack.enter_context(locked(out)))
+        results = _results(entries := _detect_all(job, resume), out, Run(run))
+        if written := once(lambda: results.write(out, overwrite, media)):
+            once(lambda: job.journal.keep_only(own for own in entries.values() if own.record.status != "failed"))
     read = {name: record for name, record in results.records.items() if record.status != "failed"}
-    if job.rates:
-        log.info(f"Read {counted(len(read), 'video')} at {listing(sorted(job.rates), 3)} steps a second.")
+    if rates := sorted({f"{record.rate:.4g}" for record in read.values() if record.rate}):
+        log.info(f"Read {counted(len(read), 'video')} at {listing(rates, 3)} steps a second.")
     if written:
         cut = "the run's thresholds" if threshold is None else f"a threshold of {threshold:.2g}"
         count = counted(len(results.found), "detection")

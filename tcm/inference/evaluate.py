@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['score_results', 'evaluate']
 
-# %% ../../nbs/inference/evaluate.ipynb #0ed4ba68
+# %% ../../nbs/inference/evaluate.ipynb #017ee5b1
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,13 +25,14 @@ from ..io.feature_tables import holds_labels
 from ..io.inputs import INPUT_SUFFIXES
 from ..io.labels.columns import candidates, count_roles
 from ..io.labels.read import read_labels
+from ..io.labels.subjects import as_views, casts_in, for_views, shared_casts, to_views
 from ..io.labels.table import LabelOptions, Labels, actions_in
 from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, known_lengths, marked_spans
-from ..io.names import match_names
+from ..io.names import match_names, spelled_as
 from ..io.presets import choose, detection_preset
 from ..io.result_files import FrameScores, read_detections, read_results, score_columns
-from ..io.results import RECORD_SUFFIX, Results, record_notes
+from ..io.results import RECORD_SUFFIX, Results, record_notes, view_records
 from ..io.sheets import read_sheets, read_text
 from ..metrics.frames import Rule
 from tcm.metrics.protocols import (
@@ -153,7 +155,7 @@ def _videos(labels: Labels, split: str | None) -> tuple[str, list[str], dict[str
         raise InputError(f"The {split} videos have no actions, so there is nothing to score.")
     return split, videos, caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #1f44b0c8
+# %% ../../nbs/inference/evaluate.ipynb #2d994547
 def _score_list(
     labels: Labels,
     results: Results,
@@ -182,11 +184,16 @@ def _score_list(
         )
     if options:
         mark_unlabelled(labels, _label_ends(labels) | durations, options.watched, videos)
-    ignore(labels.settle(), [(video, start, end) for video, record in read.items() for start, end in record.missing])
-    found = actions_in(results.found)[DETECTION_COLUMNS]
+    found = actions_in(results.found)
+    found = found.assign(video=found["video"].replace(match_names(found["video"].unique(), labels.videos())))
+    casts = casts_in(view_records(read)) if read else shared_casts(labels.table, found)
+    if casts and "subject" in found:  # a person may have changed a name's case
+        found = to_views(found.assign(subject=spelled_as(found["subject"], chain(*casts.values()))))
+    labels, found = as_views(labels.settle(), casts, options.watched if options else None), found[DETECTION_COLUMNS]
+    videos, read = list(for_views(dict.fromkeys(videos), casts)), view_records(read)
+    ignore(labels, [(video, start, end) for video, record in read.items() for start, end in record.missing])
     if protocol in LIST_PROTOCOLS:
-        named = match_names(found["video"].unique(), labels.videos())
-        watched = scored_time(labels, found.replace({"video": named}), videos, durations)
+        watched = scored_time(labels, found, videos, for_views(durations, casts))
         return {"split": split} | score_bouts(labels, found.fillna({"score": 1}), videos, protocol, watched) | caveats
     if found["score"].isna().any():
         raise InputError("Some detections have no score, so they cannot be ranked. Use --protocol agreement.")
@@ -198,12 +205,14 @@ def _label_ends(*sides: Labels) -> dict[str, float]:
     ends = pd.concat([labels.table for labels in sides]).groupby("video")["end"].max().dropna()
     return ends.to_dict() | sides[0].durations
 
-# %% ../../nbs/inference/evaluate.ipynb #8190f98d
+# %% ../../nbs/inference/evaluate.ipynb #6d31b336
 def _score_by_frame(
     labels: Labels, given: Any, split: str | None, protocol: str, options: LabelOptions | None
 ) -> dict[str, Any]:
-    split, videos, caveats = _videos(labels, split)
     scores = given if isinstance(given, Mapping) else FrameScores(given)
+    split, videos, caveats = _videos(
+        labels := as_views(labels, casts_in(scores), options.watched if options else None), split
+    )
     if options:
         named = match_names(videos if labels.doubts is None else [], scores)  # a run has its doubts already
         mark_unlabelled(
@@ -211,7 +220,7 @@ def _score_by_frame(
         )
     return {"split": split} | score_frames(labels.settle(), scores, videos, protocol) | caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #24af8d6b
+# %% ../../nbs/inference/evaluate.ipynb #0fff4076
 def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str, answer: str | None) -> dict[str, Any]:
     split, own, caveats = _videos(truth, split or "all")
     if not (videos := sorted(set(own) & set(other.videos()))):
@@ -223,11 +232,16 @@ def _score_labels(truth: Labels, other: Labels, split: str | None, protocol: str
     for labels, second in [(truth, other), (other, truth)]:
         mark_unlabelled(labels, _label_ends(labels, second), answer, videos)
         labels.settle()
+    casts = shared_casts(truth.table, other.table)
+    (truth, other), videos = (
+        (as_views(own, casts, answer) for own in (truth, other)),
+        list(for_views(dict.fromkeys(videos), casts)),
+    )
     watched, theirs = scored_time(truth, other.table, videos, known_lengths(other)), marked_spans(other.table)
     watched = {video: intersection(spans, theirs.get(video, spans)) for video, spans in watched.items()}
     return {"split": split} | score_bouts(truth, truth_of(other, videos), videos, protocol, watched) | caveats
 
-# %% ../../nbs/inference/evaluate.ipynb #97aed880
+# %% ../../nbs/inference/evaluate.ipynb #f69971a4
 _PROTOCOLS = {
     "detections": [*SEGMENT_PROTOCOLS, *LIST_PROTOCOLS],
     "frames": [*get_args(Rule)],
@@ -248,7 +262,7 @@ def evaluate(
     against: str | None = None,  # The rater in `results` against whom the `rater` of `options`, in `truth`, is scored
     *,
     device: Device = None,
-    **reading: Any,  # `rate` and `time_axis` for inputs, and any code of yours that `Detector.load` needs
+    **reading: Any,  # For `open_batch`: `rate`, `time_axis`, `arenas`, `with_inputs`, and any code of yours
 ) -> dict[str, Any]:
     "What `tcm evaluate` prints."
     options = options or LabelOptions()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_onnx', 'export']
 
-# %% ../../nbs/inference/export.ipynb #4d799625
+# %% ../../nbs/inference/export.ipynb #673151b0
 import importlib.util
 import json
 from pathlib import Path
@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from ..core.errors import InputError, log
 from ..core.files import read_config
 from ..core.outputs import claim, output
+from ..core.run import Run
 from .detector import Detector
 from .recognizer import Recognizer
 from ..mcmnet import Output
 
-# %% ../../nbs/inference/export.ipynb #408baa78
+# %% ../../nbs/inference/export.ipynb #57e3f987
 def write_onnx(
     model: nn.Module,
     inputs: dict[str, Tensor],
@@ -53,6 +54,8 @@ def export(run: str | Path, out: str | Path, overwrite: bool = False, **own: Any
         raise InputError("Exporting needs the onnx extra. In a clone of tcm, run: pip install '.[onnx]'")
     if config["kind"] == "detector":
         detector = Detector.load(run, **own)
+        if detector.companions:
+            log.warning(f"This is the model of the first input alone. Export {Run(run).companion(1)} for the next.")
         inputs = detector.frontend.blank_input(detector.model.in_channels, detector.framing.window)
         inputs["mask"] = torch.ones(1, detector.framing.window).bool()
         write_onnx(detector.trained, inputs, list(Output._fields), Path(out), json.dumps(config), overwrite)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['already_seen', 'Scan', 'scan_held_out', 'classify_held_out', 'score_recognizer']
 
-# %% ../../nbs/inference/held_out.ipynb #584d229d
+# %% ../../nbs/inference/held_out.ipynb #fcf3647c
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,23 +15,24 @@ from typing import Any
 import pandas as pd
 
 from ..core.config import RunConfig
-from ..core.devices import Device, on_device
+from ..core.devices import Device, attempt, failures, local_map, on_device
 from ..core.errors import InputError, listing, log, progress
 from ..core.files import Paths
 from ..core.run import Run
-from ..features import Features
-from .detector import Detector, Finding, join
+from .batch import Batch
+from .detector import open_batch
+from .finding import Finding, join
 from .results import HeldOut
 from .views import read_ahead
 from ..io.clip_dataset import segment_clips
 from ..io.clips import clip_fingerprint, read_clips
 from ..io.dataset import read_truth, stated_durations
 from ..io.feature_files import Source
-from ..io.inputs import Inputs, find_inputs, fingerprint, signatures_of
+from ..io.inputs import Inputs, fingerprint, signatures_of
+from ..io.labels.subjects import as_views, casts_in
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import ignore, mark_unlabelled
 from ..io.labels.watched import intersection, marked_spans
-from ..io.missing import visible
 from ..io.names import match_names
 from ..io.presets import detection_preset
 from ..io.results import record_notes
@@ -59,45 +60,49 @@ def already_seen(run: str | Path, sources: Mapping[str, Source], split: str = "t
     identities = lineage.identify(fingerprints, signatures_of(new, fingerprints) if lineage.signatures else {})
     return seen | {name for name, own in identities.items() if own in contents}
 
-# %% ../../nbs/inference/held_out.ipynb #3b9c0164
+# %% ../../nbs/inference/held_out.ipynb #72d08b4b
+def _settle_watched(batch: Batch, labels: Labels, answer: str | None) -> None:
+    "Mark what was not labelled in the recordings that will be scored, or stop and ask."
+    durations = {}
+    if labels.doubts is None:  # no training has judged these labels
+        durations = stated_durations(batch.sources)
+        for name in set(batch.sources) - set(durations):
+            with suppress(InputError):
+                durations[name] = max(own.duration for views in batch.views(name) for own in views.values())
+    mark_unlabelled(labels, durations, answer, scored=batch.sources)
+    labels.settle()
+
+
 @dataclass
 class Scan:
-    "What a detector has found so far in some inputs."
+    "What a run has found so far in a batch."
 
-    detector: Detector
-    sources: Mapping[str, Source]
-    rate: float | None = None
-    time_axis: int | None = None
+    batch: Batch
     frames: bool = False  # Also keep per-frame scores
     class_free: bool = False
-    findings: dict[str, Finding] = field(default_factory=dict)  # With the long list
+    findings: dict[str, Finding] = field(default_factory=dict)  # With the long list, by view
     bouts: dict[str, pd.DataFrame] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
 
-    def add(self, name: str) -> Features | None:
-        "Detect in one input, and return its features."
-        features = self.detector.features(self.sources[name], self.rate, self.time_axis)
-        self.findings[name] = self.detector.find(features, 0, self.frames, self.class_free)
-        self.bouts[name] = self.detector.bouts(self.findings[name].found, visible(features))
-        return features
-
-    def settle_watched(self, labels: Labels, names: list[str], answer: str | None) -> None:
-        "Mark what was not labelled in the videos that will be scored, or stop and ask."
-        durations = {}
-        if labels.doubts is None:  # no training has judged these labels
-            durations = stated_durations({name: self.sources[name] for name in names})
-            for name in set(names) - set(durations):
-                with suppress(InputError):
-                    durations[name] = self.detector.features(self.sources[name], self.rate, self.time_axis).duration
-        mark_unlabelled(labels, durations, answer, scored=names)
-        labels.settle()
+    def add(self, names: list[str]) -> None:
+        "Detect in these recordings, and go on past any that cannot be read."
+        outcomes = local_map(
+            lambda name: attempt(self.batch.look, name, 0, self.frames, self.class_free), names, "Detecting"
+        )
+        self.failures += failures(outcomes)
+        for view, finding in (item for own in outcomes if isinstance(own, dict) for item in own.items()):
+            self.findings[view] = finding
+            self.bouts[view] = self.batch.detector.bouts(finding.found, finding.record.watched)
 
     def held_out(self, labels: Labels, names: list[str], preset: str | None, answer: str | None) -> HeldOut | None:
-        "The results of those of these videos that are a fair test. None if there are none."
+        "The results of those of these recordings that are a fair test. None if there are none."
         names, caveats = fair_videos(labels.table, names)
         if not detection_preset(preset).protocol:
-            self.settle_watched(labels, names, answer)
-        if not [name for name in progress(names, "Detecting") if self.add(name)]:
+            _settle_watched(self.batch.only(dict(zip(names, names))), labels, answer)
+        self.add(names)
+        if not self.findings:
             return None
+        labels = as_views(labels, casts_in(self.findings), answer)
         records, marked = {video: own.record for video, own in self.findings.items()}, marked_spans(labels.table)
         watched = {video: intersection(own.watched, marked.get(video, own.watched)) for video, own in records.items()}
         scored = [video for video in labels.videos() if video in records]
@@ -107,31 +112,30 @@ class Scan:
         caveats["notes"] += record_notes(records)
         return HeldOut(labels, list(records), found, join(self.bouts), watched, frames, caveats)
 
-# %% ../../nbs/inference/held_out.ipynb #e7928ce2
+# %% ../../nbs/inference/held_out.ipynb #31dd96a9
 def scan_held_out(
     run: str | Path,
     inputs: Inputs,
     frames: bool,
-    rate: float | None = None,
-    time_axis: int | None = None,
     split: str | None = None,
     class_free: bool = False,
     watched: str | None = None,  # `all` or `labelled`
-    **own: Any,  # Any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`
 ) -> HeldOut:
     "What the run finds in its held-out videos."
-    detector, (labels, preset) = Detector.load(run, **own), read_truth(run)
+    batch, (labels, preset) = open_batch(run, inputs, **own), read_truth(run)
     split, videos = choose_split(labels, split)
-    fair, every = fair_videos(labels.table, videos)[0], find_inputs(inputs, suffixes=detector.frontend.suffixes)
-    sources = {video: every[name] for video, name in match_names(fair, every).items()}
+    fair = fair_videos(labels.table, videos)[0]
+    sources = (batch := batch.only(match_names(fair, batch.sources))).sources
     if missing := [video for video in fair if video not in sources]:
         raise InputError(f"These {split} videos are not among the inputs: {listing(missing)}.")
     if split in ("test", "val") and (copies := already_seen(run, sources, split)):
         raise InputError(
             f"These {split} videos are copies of ones that the run has learned from: {listing(sorted(copies))}."
         )
-    results = Scan(detector, sources, rate, time_axis, frames, class_free).held_out(labels, videos, preset, watched)
-    assert results, "an input that cannot be read has raised"
+    results = (scan := Scan(batch, frames, class_free)).held_out(labels, videos, preset, watched)
+    if scan.failures or not results:
+        raise InputError("\n".join(scan.failures))
     return results
 
 # %% ../../nbs/inference/held_out.ipynb #f46baa8f

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['task_key', 'Entry', 'entry_table', 'Journal']
 
-# %% ../../nbs/inference/journal.ipynb #befb6ca8
+# %% ../../nbs/inference/journal.ipynb #37add930
+import glob
 import hashlib
 import os
+import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -20,10 +22,10 @@ from ..io.detections import DETECTION_COLUMNS
 from ..io.feature_files import Source
 from ..io.results import Record
 
-# %% ../../nbs/inference/journal.ipynb #6647874e
-def task_key(name: str, source: Source, method: str) -> str:
-    "What identifies the work of detecting in one input. `method` describes the run and the options."
-    files = [path for path in (source.path, source.path.with_suffix(".json")) if path.is_file()]
+# %% ../../nbs/inference/journal.ipynb #977079e1
+def task_key(name: str, sources: Iterable[Source], method: str) -> str:
+    "What identifies the work of detecting in one recording. `method` describes the run and the options."
+    files = [path for own in sources for path in (own.path, own.path.with_suffix(".json")) if path.is_file()]
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(ascii([name, stamps, method]).encode()).hexdigest()[:24]
 
@@ -34,37 +36,42 @@ class Entry(BaseModel):
     video: str
     key: str
     record: Record
-    rows: list[tuple[str, float, float, float]] = []  # Label, start, end and score
+    rows: list[tuple[str, float, float, float, str]] = []  # Label, start, end, score and subject
 
 
 def entry_table(entries: dict[str, Entry]) -> pd.DataFrame:
     "The detections of all the videos."
     rows = [(video, *row) for video, entry in entries.items() for row in entry.rows]
-    return pd.DataFrame(rows, columns=DETECTION_COLUMNS).astype(
-        dict(zip(DETECTION_COLUMNS, [str, str, float, float, float]))
-    )
+    kinds = dict(zip([*DETECTION_COLUMNS, "subject"], [str, str, float, float, float, str]))
+    table = pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
+    return table if any(entry.record.subjects for entry in entries.values()) else table.drop(columns="subject")
 
-# %% ../../nbs/inference/journal.ipynb #490d4746
+# %% ../../nbs/inference/journal.ipynb #1f82d122
 class Journal:
-    "A file with an `Entry` on each line, beside the output at `out`."
+    "Files with an `Entry` on each line, beside the output at `out`. Each process adds to one of its own."
 
     def __init__(self, out: Path):
         self.path = out.with_name(f".{out.name}.journal")
 
+    def files(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}*"))
+
     def read(self) -> dict[str, Entry]:
         "The entries, by key."
         entries = {}
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+        for line in (line for file in self.files() for line in file.read_bytes().splitlines()):
             with suppress(ValidationError):  # a kill may have cut the line short
                 entry = Entry.model_validate_json(line)
                 entries[entry.key] = entry
         return entries
 
     def add(self, entry: Entry) -> None:
-        with self.path.open("ab") as file:
+        with open(f"{self.path}-{platform.node()}-{os.getpid()}", "ab") as file:
             file.write(b"\n" + entry.model_dump_json().encode())  # the break comes first, to end any line that was cut
             file.flush()
             os.fsync(file.fileno())
 
     def keep_only(self, entries: Iterable[Entry]) -> None:
         write_text(self.path, "\n".join(entry.model_dump_json() for entry in entries))
+        for file in set(self.files()) - {self.path}:
+            file.unlink()

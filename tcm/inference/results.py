@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUT_OF_FOLD', 'HeldOut', 'out_of_fold']
 
-# %% ../../nbs/inference/results.ipynb #bb74c456
+# %% ../../nbs/inference/results.ipynb #6d7298b9
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import pandas as pd
 from ..core.config import RunConfig
 from ..core.errors import InputError
 from ..io.dataset import read_truth
+from ..io.labels.subjects import as_views, casts_in, to_views
 from ..io.labels.table import Labels
 from ..io.labels.watched import Spans
 from ..io.result_files import read_detections
@@ -34,15 +35,15 @@ class HeldOut(NamedTuple):
     frames: dict[str, Any]  # Per-frame scores, if they were asked for
     caveats: dict[str, Any]  # Whether a score of this is `fair`, and the `notes` that go with it
 
-# %% ../../nbs/inference/results.ipynb #53e7511f
+# %% ../../nbs/inference/results.ipynb #e309e295
 def out_of_fold(run: str | Path) -> HeldOut:
     "What each fold's model found in that fold."
     if not (folds := RunConfig.read(run, "detector").folds):
         raise InputError(f"{run} has no out-of-fold detections. Train with --folds.")
     plan = pd.DataFrame(folds.plan, columns=["video", "start", "end", "fold"]).sort_values("start")
     watched = {video: rows[["start", "end"]].to_numpy(float) for video, rows in plan.groupby("video")}
-    found, bouts = (read_detections(Path(run, "folds", f"{name}.csv")) for name in ("detections", "bouts"))
-    labels = read_truth(run)[0]
+    found, bouts = (to_views(read_detections(Path(run, "folds", f"{name}.csv"))) for name in ("detections", "bouts"))
+    labels = as_views(read_truth(run)[0], casts_in(watched))
     videos, caveats = fair_videos(labels.table, list(watched))
     found, bouts = (rows[rows["video"].isin(videos)] for rows in (found, bouts))
     return HeldOut(labels, videos, found, bouts, {video: watched[video] for video in videos}, {}, caveats)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Account', 'subjects_by_video', 'results_totals', 'summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #006351f0
+# %% ../../nbs/inference/summarise.ipynb #3fb76542
 import math
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +23,16 @@ from ..io.dataset import is_run, look_through, read_truth
 from ..io.feature_files import Source
 from ..io.inputs import Inputs, Layout, Reading, find_inputs
 from ..io.labels.read import name_of
+from ..io.labels.subjects import as_views, from_views, merge_overlaps, recording_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
 from ..io.labels.watched import Spans, intersection, known_lengths, marked_spans, within
-from ..io.names import match_names
+from ..io.names import as_names, match_names, one_spelling
 from ..io.result_files import read_results
-from ..io.results import Record, Records, Results, record_notes, record_path
+from ..io.results import Record, Records, Results, record_notes, record_path, view_records
 from ..metrics.segments import is_long_list
-from ..metrics.totals import merge_overlaps, totals
+from ..metrics.totals import totals
 
 # %% ../../nbs/inference/summarise.ipynb #e48684f9
 class Account(NamedTuple):
@@ -46,7 +48,7 @@ def _read_inputs(labels: Labels, sources: dict[str, Source], reading: Reading) -
         raise InputError(f"There is no file for {listing(absent)} among the inputs.")
     return look_through({name: sources[name] for name in labels.videos() if sources}, labels, Layout(), reading).records
 
-# %% ../../nbs/inference/summarise.ipynb #2b10bd78
+# %% ../../nbs/inference/summarise.ipynb #ccf66ba1
 def _of_labels(
     given: str | Path | pd.DataFrame, sources: dict[str, Source], options: LabelOptions, reading: Reading
 ) -> Account:
@@ -60,7 +62,9 @@ def _of_labels(
     labels.settle()
     for video in labels.records.keys() & set(labels.videos()):  # corrected files say what the model could see
         if "status" in (stamp := labels.records[video]):
-            records[video] = Record(status="ok", seconds=stamp["seconds"], missing=stamp["missing"])
+            records[video] = Record(
+                status="ok", **{key: stamp[key] for key in stamp.keys() & {"seconds", "missing", "subjects"}}
+            )
     for note in record_notes(records):
         log.warning(note)
     return Account(labels, records)
@@ -102,27 +106,53 @@ def subjects_by_video(rows: pd.DataFrame, videos: list[str]) -> dict[str, list[s
         present[video] = sorted(own | everyone if everyone in casts else own) or [""]
     return present
 
-# %% ../../nbs/inference/summarise.ipynb #d78172c6
+# %% ../../nbs/inference/summarise.ipynb #41145cfd
 def _observed(account: Account) -> tuple[dict[str, Spans], list[str]]:
     "The time that each video's marks leave, and the videos that are only assumed to end with their last row."
     labels, records = account
     known = known_lengths(labels) | {video: record.seconds for video, record in records.items()}
-    last_ends = labels.table.groupby("video")["end"].max().fillna(0) + 1e-6  # a point event may be the last row
+    ends = labels.table["end"].groupby(labels.table["video"].map(recording_of)).transform("max")
+    last_ends = ends.groupby(labels.table["video"]).first().fillna(0) + 1e-6  # a point event may be the last row
     return within(marked_spans(labels.table), last_ends.to_dict() | known), sorted(set(last_ends.index) - set(known))
 
 
+_NOBODY = "(no subject)"
+
+
+def _by_view(account: Account) -> Account:
+    "The account with each subject as a video, if it has any."
+    (labels, records), table = account, account.labels.table
+    if (table["subject"] == "").all() and not any(record.subjects for record in records.values()):
+        return account
+    subjects = table["subject"].mask((table["subject"] == "") & table.index.isin(labels.segments.index), _NOBODY)
+    table = table.assign(subject=one_spelling(subjects))
+    named = table[table["subject"] != ""]
+    casts = subjects_by_video(named.replace({"subject": {_NOBODY: ""}}), [*labels.videos(), *records])
+    casts = {video: [name or _NOBODY for name in cast] for video, cast in casts.items()}
+    for video in (video for video, record in records.items() if record.subjects):
+        casts[video] = as_names([*records[video].subjects, *named["subject"][named["video"] == video]])
+    return Account(as_views(replace(labels, table=table), casts, "all"), view_records(records, casts))
+
+
 def _grid(account: Account, videos: list[str]) -> pd.DataFrame:
-    "The video, subject and label of each row. A model looked only for its own classes, and a person for all."
+    "The video and label of each row. A model looked only for its own classes, and a person for all."
     rows, grid = account.labels.segments, list[tuple[str, ...]]()
     present, every = rows.groupby("video")["label"].agg(set).to_dict(), set(rows["label"])
-    for video, subjects in subjects_by_video(rows, videos).items():
+    for video in videos:
         record = account.records.get(video)
         classes = {*record.counts, *present.get(video, ())} if record and record.threshold is not None else every
-        grid += product([video], subjects, classes)
-    table = pd.DataFrame(grid, columns=["video", "subject", "label"], dtype=str)
-    return table if (rows["subject"] != "").any() else table.drop(columns="subject")
+        grid += product([video], classes)
+    return pd.DataFrame(grid, columns=["video", "label"], dtype=str)
 
-# %% ../../nbs/inference/summarise.ipynb #31126433
+
+def _with_subjects(table: pd.DataFrame) -> pd.DataFrame:
+    "A table of views as one of videos, with their subjects as its second column."
+    if "subject" not in (named := from_views(table)):
+        return table
+    named = named.replace({"subject": {_NOBODY: ""}})[["video", "subject", *table.columns[1:]]]
+    return named.sort_values(["video", "subject"], kind="stable")
+
+# %% ../../nbs/inference/summarise.ipynb #4a93e8d7
 def _totals(account: Account, seconds: float) -> pd.DataFrame:
     rows = account.labels.segments
     rows = rows.assign(start=rows["moment"].fillna(rows["start"]), end=rows["moment"].fillna(rows["end"]))
@@ -135,7 +165,7 @@ def _totals(account: Account, seconds: float) -> pd.DataFrame:
             f"The bins of {listing(open_ended)} stop at the last row. To go on to the end, give the inputs too."
         )
     grid = _grid(account, list(watched))
-    bouts = merge_overlaps(rows, list(grid))
+    bouts = merge_overlaps(rows[[*grid, "start", "end"]], list(grid))
     if merged := len(rows) - len(bouts):
         log.warning(f"{counted(merged, 'row')} overlapped another of their class. Each such group is one bout.")
     table = totals(bouts, watched, grid, seconds, observed)
@@ -147,7 +177,7 @@ def results_totals(results: Results) -> pd.DataFrame:
     "The totals of results that are at hand."
     return _totals(_of_results(results, {}, Reading()), math.inf)
 
-# %% ../../nbs/inference/summarise.ipynb #099d2cc2
+# %% ../../nbs/inference/summarise.ipynb #fb20c272
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -179,15 +209,16 @@ def summarise(
         raise InputError(f"{name_of(given)} is the long ranked list, which cannot be added up. Detect without --all.")
     else:
         account = _of_results(results, sources, reading)
-    table = _totals(account, bin_seconds or math.inf)
+    views = _totals(_by_view(account), bin_seconds or math.inf)
+    table = _with_subjects(views)
     rounded = table.round(3)
     if sheet is not None:
-        animals, notes, _ = read_animals(sheet, list(table["video"].unique()), encoding=options.encoding)
+        animals, notes, _ = read_animals(sheet, list(views["video"].unique()), encoding=options.encoding)
         for note in notes:
             log.warning(note)
         animals = animals.rename(columns={name: f"{name}_in_sheet" for name in table})
-        table, rounded = (own.join(animals, on="video") for own in (table, rounded))
+        table, rounded = (own.join(animals.reindex(views["video"]).set_axis(views.index)) for own in (table, rounded))
     if out is not None:
         write_output(out, table_text(rounded, float_format="%.12g"), overwrite)
         log.info(f"Wrote {counted(len(table), 'row')} for {counted(table['video'].nunique(), 'video')} to {out}.")
-    return table
+    return table.reset_index(drop=True)

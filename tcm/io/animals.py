@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Animals', 'read_animals']
 
-# %% ../../nbs/io/animals.ipynb #ab671622
+# %% ../../nbs/io/animals.ipynb #44a388f8
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +14,26 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..core.errors import InputError, listing, settle
-from .labels.columns import candidates, count_roles, named_column
-from .names import match_names, name_key, tidy_name
+from .labels.columns import candidates, count_roles, named_column, role_of
+from .labels.subjects import SEPARATOR, casts_in, recording_of
+from .names import match_names, name_key, spelled_as, tidy_name
 from .sheets import Sheet, names, read_sheets
 
-# %% ../../nbs/io/animals.ipynb #3ec64cc0
+# %% ../../nbs/io/animals.ipynb #7db5f4f2
 def _videos_in(sheet: Sheet, position: int, videos: Sequence[str]) -> pd.Series:
     cells = names(sheet.column(position))
     return cells.map(match_names(cells.unique(), videos)).dropna()
+
+
+def _views_in(sheet: Sheet, recordings: pd.Series, views: Sequence[str]) -> pd.Series:
+    "The view of each row, if a column names subjects, and otherwise its recording."
+    for position, key in enumerate(sheet.keys):
+        if role_of(key)[0] == "subject" or key == "arena":
+            named = (recordings + SEPARATOR + _texts(sheet, position)).dropna()
+            named = pd.Series(spelled_as(named, views), named.index, str)
+            if named.isin(views).any():
+                return named[named.isin(views)]
+    return recordings
 
 
 def _texts(sheet: Sheet, position: int) -> pd.Series:
@@ -50,7 +62,7 @@ def _repeating(sheet: Sheet, video: pd.Series) -> list[str]:
     shared = {n: video.groupby(_texts(sheet, n)).nunique().drop("", errors="ignore") for n in places}
     return [sheet.header[position] for position, counts in shared.items() if (counts > 1).any()]
 
-# %% ../../nbs/io/animals.ipynb #7eba330d
+# %% ../../nbs/io/animals.ipynb #a5629138
 def read_animals(
     given: str | Path | pd.DataFrame, videos: Sequence[str], columns: Sequence[str] = (), encoding: str | None = None
 ) -> Animals:
@@ -60,7 +72,10 @@ def read_animals(
     else:
         sheets = read_sheets(Path(given), lambda keys: 1 + count_roles(keys, dict(zip(columns, columns))), encoding)
     places = [(sheet, position) for sheet in sheets if not sheet.hidden for position in range(len(sheet.header))]
-    named = [(_videos_in(*place, videos).nunique(), place[1] in candidates(place[0].keys, "video")) for place in places]
+    recordings = list(dict.fromkeys(map(recording_of, videos)))
+    named = [
+        (_videos_in(*place, recordings).nunique(), place[1] in candidates(place[0].keys, "video")) for place in places
+    ]
     if not max(named, default=[0])[0]:
         raise InputError(
             f"{sheets[0].name if sheets else given} has no column that names the recordings: {listing(videos, 3)}."
@@ -71,15 +86,19 @@ def read_animals(
         table = pd.DataFrame({name: _texts(sheet, named_column(sheet, name)) for name in columns})
     else:
         table = pd.DataFrame({name: _values(sheet, n) for n, name in enumerate(sheet.header) if name and n != own})
-    video = _videos_in(sheet, own, videos)
+    video = _views_in(sheet, _videos_in(sheet, own, recordings), videos)
     table = table.loc[video.index]
     table = table[~pd.concat([table, video], axis=1, ignore_index=True).duplicated()]
     if (twice := video[table.index].duplicated(keep=False)).any():
         raise InputError(
             f"{sheet.name} rows {listing(table.index[twice])} disagree about one recording. Keep one row for each."
         )
-    absent, spare = sorted(set(videos) - set(video)), sheet.column(own).drop(video.index)
+    table = table.set_axis(video[table.index].rename("video"))
+    if not casts_in(video):  # each row speaks for all the subjects of its recording
+        views = [view for view in videos if recording_of(view) in table.index]
+        table = table.loc[list(map(recording_of, views))].set_axis(pd.Index(views, name="video"))
+    absent, spare = sorted(set(videos) - set(table.index)), sheet.column(own).drop(video.index)
     notes = [f"The sheet has no row for {listing(absent)}."] if absent else []
     if (spare != "").any():
         notes.append(f"The sheet names {listing(spare[spare != ''])}, of which there are no results.")
-    return Animals(table.set_axis(video[table.index].rename("video")), notes, _repeating(sheet, video))
+    return Animals(table, notes, _repeating(sheet, video.map(recording_of)))

@@ -6,7 +6,7 @@
 __all__ = ['as_frames', 'clip_fingerprint', 'Clip', 'keep_frames', 'find_clips', 'name_unread', 'clip_names', 'read_list',
            'read_clips']
 
-# %% ../../nbs/io/clips.ipynb #c8084f68
+# %% ../../nbs/io/clips.ipynb #b08f004c
 import copy
 import hashlib
 import re
@@ -24,7 +24,7 @@ from PIL import Image
 from ..core.errors import InputError, Problem, check_limit, listing, log, settle
 from ..core.files import Paths, as_paths, checksum, find_files, is_stored
 from .labels.table import LabelOptions, Labels
-from .names import name_key, video_name
+from .names import one_spelling, video_name
 from .region import Region
 from .sheets import Sheet, names, read_sheets, read_text
 from .splits import SPLITS
@@ -281,7 +281,7 @@ def _frame_rows(frame: pd.DataFrame, videos: Any, options: LabelOptions | None) 
         return pd.DataFrame(_list_rows("The clips", listed, Path(videos or ".")), columns=_COLUMNS)
     return listed.assign(path=pd.Series(given, dtype=object))
 
-# %% ../../nbs/io/clips.ipynb #0472613d
+# %% ../../nbs/io/clips.ipynb #96227273
 def read_clips(
     sources: Paths | pd.DataFrame, videos: str | Path | None = None, options: LabelOptions | None = None
 ) -> pd.DataFrame:
@@ -293,7 +293,7 @@ def read_clips(
         where = listing(paths := as_paths(sources))
         table = _path_rows(paths, videos, options)
     spellings = table["label"].map(str.split).map(" ".join)
-    table["label"] = spellings.groupby(spellings.map(name_key)).transform("first")
+    table["label"] = one_spelling(spellings)
     if len(changed := spellings[spellings != table["label"]].unique()):
         log.warning(f"These differ only in case from another class, and are joined with it: {listing(changed)}.")
     check_limit(where, "classes", table["label"].nunique())

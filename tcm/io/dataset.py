@@ -6,7 +6,7 @@
 __all__ = ['Dataset', 'read_against', 'is_run', 'read_truth', 'match_inputs', 'open_labelled', 'stated_durations',
            'note_brief_classes', 'Surveyed', 'look_through', 'check']
 
-# %% ../../nbs/io/dataset.ipynb #bd7ac2da
+# %% ../../nbs/io/dataset.ipynb #8f2fd7c8
 import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -36,6 +36,7 @@ from tcm.io.inputs import (
     video_files,
 )
 from .labels.read import name_of, read_labels
+from .labels.subjects import name_faults
 from .labels.table import LabelOptions, Labels, actions_in
 from .labels.unmarked import describe_stretch, mark_unlabelled, without_guesses
 from .labels.validation import check_fit
@@ -46,6 +47,7 @@ from .presets import detection_preset
 from .results import Record, Records
 from .splits import Lineage, drop_leaks
 from .video import choose_tones, frame_times, read_header, survey
+from .views import find_animals
 
 # %% ../../nbs/io/dataset.ipynb #2f8299a5
 @dataclass(frozen=True)
@@ -202,14 +204,17 @@ def look_through(sources: Mapping[str, Source], labels: Labels, layout: Layout, 
                 labels.problems.append(Problem(str(path), extent.shortfall.removeprefix(f"{path} ")))
     return Surveyed(records, features, rates)
 
-# %% ../../nbs/io/dataset.ipynb #f816db8b
+# %% ../../nbs/io/dataset.ipynb #42d2c1a6
 def _check_inputs(sources: Mapping[str, Source], labels: Labels, layout: Layout, reading: Reading) -> Records:
     fingerprints = dict(zip(sources, sources))
     for name, source in sources.items():
         with suppress(InputError):  # it is named when it is read
             fingerprints[name] = fingerprint(source)
     drop_leaks(labels, Lineage().identify(fingerprints, signatures_of(sources, fingerprints)))
-    records, features, rates = look_through(sources, labels, layout, reading)
+    views = find_animals(labels, sources)
+    labels.problems += name_faults(labels, {name: list(own) for name, own in views.items()})
+    firsts = {name: next(iter(own.values())) for name, own in views.items()}  # whose neighbour is checked too
+    records, features, rates = look_through({**sources, **firsts}, labels, layout, reading)
     for name, own in features.items():
         records[name].missing = with_missing(own, lost_animals(own.values, features.columns)).missing
     message = "the picture or an animal is missing, so this stretch is not watched."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DETECTION_COLUMNS', 'subtitles', 'detection_paths', 'write_detections', 'frame_scores_path', 'write_frame_scores']
 
-# %% ../../nbs/io/detections.ipynb #7fbcee92
+# %% ../../nbs/io/detections.ipynb #0bc65bdc
 import html
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +15,10 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.files import json_text, table_text
 from ..core.outputs import write_output
+from .labels.subjects import view_name
 from .tool_files import Media, boris_project, elan_document
 
-# %% ../../nbs/io/detections.ipynb #2e5b9902
+# %% ../../nbs/io/detections.ipynb #2f1e5e46
 DETECTION_COLUMNS = ["video", "label", "start", "end", "score"]
 
 
@@ -30,7 +31,7 @@ def subtitles(found: pd.DataFrame) -> str:
     "One video's detections as WebVTT."
     cues = []
     for row in found.sort_values("start").itertuples():
-        name = html.escape(" ".join(row.label.split()), quote=False)
+        name = html.escape(" ".join(view_name(row.label, getattr(row, "subject", "")).split()), quote=False)
         cues.append(f"{_timestamp(row.start)} --> {_timestamp(row.end)}\n{name} ({row.score:.2f})\n")
     return "\n".join(["WEBVTT\n", *cues])
 
@@ -42,7 +43,7 @@ def detection_paths(path: Path, videos: Iterable[str]) -> list[Path]:
     several = [path.with_suffix(f".{Path(video).name}{suffix}") for video in videos]
     return several if suffix in (".vtt", ".eaf") and len(several) != 1 else [path]
 
-# %% ../../nbs/io/detections.ipynb #ce3db811
+# %% ../../nbs/io/detections.ipynb #f37e7644
 def write_detections(
     path: str | Path,
     found: pd.DataFrame,
@@ -52,7 +53,7 @@ def write_detections(
     classes: Sequence[str] = (),  # For ELAN and BORIS
 ) -> list[Path]:
     "Write `found` for these `videos`, and return the files."
-    found = found[DETECTION_COLUMNS].round({"start": 3, "end": 3, "score": 6})
+    found = found[DETECTION_COLUMNS + ["subject"] * ("subject" in found)].round({"start": 3, "end": 3, "score": 6})
     by_video = dict.fromkeys(videos, found[:0]) | dict(list(found.groupby("video", sort=False)))
     paths, suffix = detection_paths(Path(path), by_video), Path(path).suffix.lower()
     if media and len(paths) > 1:  # a video's file has the same name whether or not the others failed
@@ -66,9 +67,9 @@ def write_detections(
         texts = [boris_project(Path(path), by_video, media, classes)]
     elif suffix == ".json":
         results = {
-            video: [
-                {"label": row.label, "score": row.score, "segment": [row.start, row.end]} for row in rows.itertuples()
-            ]
+            video: rows.assign(segment=rows[["start", "end"]].to_numpy().tolist())
+            .filter(["label", "score", "segment", "subject"])
+            .to_dict("records")
             for video, rows in by_video.items()
         }
         texts = [json_text({"version": "tcm", "external_data": {}, "results": results})]

@@ -165,7 +165,7 @@ def _is_text(cells: pd.Series) -> bool:
     "Whether a column holds notes or names, with no number among them."
     return is_string_dtype(cells) and cells.dropna().str.contains(r"^[^\W\d]|:").all()
 
-# %% ../../nbs/io/feature_tables.ipynb #afa9bbfc
+# %% ../../nbs/io/feature_tables.ipynb #d2653f94
 @dataclass
 class Stored:
     "A file's values, and what else it says."
@@ -174,6 +174,7 @@ class Stored:
     columns: list[str] = field(default_factory=list)  # The channels' names, if they have any
     notes: list[str] = field(default_factory=list)  # What was assumed or left out in reading
     answers: list[str] = field(default_factory=list)  # Columns of labels that were left out
+    animals: list[str] = field(default_factory=list)  # Of tracks, as their file spells them
     is_table: bool = False  # A plain table, whose rows are certainly steps
     clock: Clock | None = None  # From a time column
     unit_in_doubt: bool = False  # That column names no unit, and its numbers are whole or far apart

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['deal', 'block_edges', 'plan_folds', 'restricted']
 
-# %% ../../nbs/io/folds.ipynb #5348012c
+# %% ../../nbs/io/folds.ipynb #b3b2b315
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -14,8 +14,9 @@ import pandas as pd
 
 from ..core.errors import InputError, counted, listing, log
 from .dataset import Dataset
+from .labels.subjects import recording_of
 from .labels.table import WATCHED
-from .labels.watched import Spans, intersection, marked_spans, seconds_in, within
+from .labels.watched import Spans, intersection, marked_spans, seconds_in, union, within
 from .splits import group_rows, linked_videos
 
 # %% ../../nbs/io/folds.ipynb #26e179b7
@@ -40,11 +41,13 @@ def block_edges(spans: Spans, actions: np.ndarray, folds: int) -> np.ndarray:
         edges.append(choices[np.lexsort([abs(choices - even), crossed])[0]])
     return np.array([*edges, spans.max()])
 
-# %% ../../nbs/io/folds.ipynb #70da9cde
+# %% ../../nbs/io/folds.ipynb #817e9dd5
 def _blocks(watched: Mapping[str, Spans], segments: pd.DataFrame, folds: int) -> list[tuple[str, float, float, int]]:
     rows = []
     for video, spans in watched.items():
-        edges = block_edges(spans, segments.loc[segments["video"] == video, ["start", "end"]].to_numpy(float), folds)
+        views = [view for view in watched if recording_of(view) == recording_of(video)]  # which are cut alike
+        actions = segments.loc[segments["video"].isin(views), ["start", "end"]].to_numpy(float)
+        edges = block_edges(union(np.vstack([watched[view] for view in views])), actions, folds)
         for block in range(folds):
             parts = intersection(spans, edges[None, block : block + 2])
             rows += [(video, start, end, block + 1) for start, end in parts.tolist()]

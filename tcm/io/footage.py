@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONGEST_LOSS', 'blank_colour', 'Lookout']
 
-# %% ../../nbs/io/footage.ipynb #5205dfb6
+# %% ../../nbs/io/footage.ipynb #05f7bfae
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from ..features import Clock, Features
 from .tones import Tones, find_levels
 from .video import Frame, Sampler
 
@@ -81,7 +82,7 @@ def _long_ones(stretches: Iterable[tuple[float, float]]) -> list[list[float]]:
         joined.append([start, end])
     return joined
 
-# %% ../../nbs/io/footage.ipynb #13e1b829
+# %% ../../nbs/io/footage.ipynb #51b48b80
 @dataclass
 class Lookout(Sampler):
     "A `Sampler` that finds the missing and the still stretches of what it has read."
@@ -121,6 +122,10 @@ class Lookout(Sampler):
             self._held[last.start] = last.end
         self._still.add(None if is_blank or is_held else thumbnail, last)
         self._waiting.clear()
+
+    def features(self, values: Any, rate: float) -> Features:
+        "The `values` that were made of this video, at this `rate`, with its length and our findings."
+        return Features(values, Clock(rate), self.duration, **self.findings())
 
     def findings(self) -> dict[str, list[list[float]]]:
         "The `missing` and the `still` stretches so far, each as its start and end in seconds."

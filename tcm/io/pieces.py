@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'Pieces', 'watched_part', 'prepared_part']
 
-# %% ../../nbs/io/pieces.ipynb #9f01b030
+# %% ../../nbs/io/pieces.ipynb #4d4c2741
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..features import Clock, Features, Scaler
 from .dataset import Dataset
+from .labels.subjects import union_of_subjects
 from .labels.watched import cut_to, marked_spans
 
 # %% ../../nbs/io/pieces.ipynb #beb20591
@@ -54,7 +55,7 @@ class Pieces(Mapping[str, Features]):
     def subset(self, names: Iterable[str]) -> "Pieces":
         return Pieces(self.whole, {name: self.pieces[name] for name in names})
 
-# %% ../../nbs/io/pieces.ipynb #f857efaa
+# %% ../../nbs/io/pieces.ipynb #732205e9
 def _pieces(dataset: Dataset) -> dict[str, Piece]:
     inputs, watched, pieces = dataset.inputs, marked_spans(dataset.table), {}
     for video in (video for video in dataset.table["video"].unique() if video in inputs.lengths):
@@ -73,7 +74,7 @@ def watched_part(dataset: Dataset) -> Dataset:
     if isinstance(dataset.inputs, Pieces):
         return dataset
     inputs, watched = Pieces(dataset.inputs, _pieces(dataset)), marked_spans(dataset.table)
-    rows = cut_to(watched, pd.concat([dataset.labelled("train"), dataset.labelled("val")]))
+    rows = cut_to(watched, union_of_subjects(pd.concat([dataset.labelled("train"), dataset.labelled("val")])))
     names = rows["video"].mask(rows["video"].isin(list(watched)), rows["video"] + "/" + rows["span"].astype(str))
     shift, splits = names.map(inputs.shifts), dict(zip(dataset.table["video"], dataset.table["split"]))
     rows = rows.assign(video=names, start=rows["start"] - shift, end=rows["end"] - shift)[shift.notna().to_numpy()]

@@ -6,7 +6,7 @@
 __all__ = ['LOST', 'Column', 'tracks', 'is_pose', 'line_up', 'table_tracks', 'holds_tracks', 'read_tracks', 'may_be_confidence',
            'third_axis', 'array_tracks', 'match_array']
 
-# %% ../../nbs/io/pose_files.ipynb #fdae028f
+# %% ../../nbs/io/pose_files.ipynb #c70dce90
 import io
 import json
 import math
@@ -22,7 +22,7 @@ import pandas as pd
 
 from ..core.errors import InputError, check_limit, listing
 from .feature_tables import Headers, Stored, as_numbers
-from .names import name_key
+from .names import name_key, one_spelling
 
 # %% ../../nbs/io/pose_files.ipynb #0d224c76
 LOST = 0.1
@@ -69,7 +69,7 @@ def _blank_lost(stored: Stored, n_axes: int, deeplabcut: bool) -> None:
             f"up to {10 * math.ceil(10 * lost.mean())}% of its points have a confidence under {LOST}, and are missing."
         )
 
-# %% ../../nbs/io/pose_files.ipynb #8e0e0a83
+# %% ../../nbs/io/pose_files.ipynb #05c01457
 def tracks(table: pd.DataFrame, columns: Iterable[Column], deeplabcut: bool = False) -> Stored:
     "The tracks in a `table` that is indexed by frame number. Every point gets each axis that any has."
     own = [(animal, point, _AXES.get(axis, axis)) for animal, point, axis in columns]
@@ -81,7 +81,7 @@ def tracks(table: pd.DataFrame, columns: Iterable[Column], deeplabcut: bool = Fa
     names = ["/".join(name_key(part).replace("/", "|") for part in column) for column in wanted]
     notes: list[str] = []
     values = _every_frame(table, len(names), notes).to_numpy(np.float32)
-    stored = Stored(np.ascontiguousarray(_select(values, own, wanted)), names, notes)
+    stored = Stored(np.ascontiguousarray(_select(values, own, wanted)), names, notes, animals=_distinct(own, 0))
     if "confidence" in axes:
         _blank_lost(stored, len(axes), deeplabcut)
     return stored
@@ -142,7 +142,7 @@ def _deeplabcut(table: pd.DataFrame, headers: Sequence[Sequence[str]], frames: A
     numbers = as_numbers(table[list(columns)]).set_axis(frames)
     return _note_unused(tracks(numbers, columns.values(), deeplabcut=True), unused)
 
-# %% ../../nbs/io/pose_files.ipynb #fbecb99a
+# %% ../../nbs/io/pose_files.ipynb #2a1fdd68
 _UNTRACKED = "a second animal with no track of its own. Run SLEAP's tracker."
 _OF_A_POINT = r"^(?!instance\.score$).*\.(x|y|z|score|confidence|likelihood)$"
 
@@ -151,14 +151,14 @@ def _sleap_table(table: pd.DataFrame) -> Stored:
     "The tracks in a table that has a row for each animal in each frame."
     names = list(table.filter(regex=_OF_A_POINT))
     rows = as_numbers(table[["frame_idx", *names]]).assign(
-        animal=table["track"].astype("string").fillna("").map(name_key),
+        animal=one_spelling(table["track"].astype("string").fillna("")),
         predicted=table.filter(["instance.score", "score"]).notna().any(axis=1),
     )
     tracked = rows[rows["animal"] != ""] if any(rows["animal"]) else rows
     if (twice := tracked.duplicated(["frame_idx", "animal", "predicted"])).any():
         raise InputError(f"row {twice.idxmax()}: {_UNTRACKED}")
     best = tracked.sort_values("predicted").drop_duplicates(["frame_idx", "animal"])
-    animals = sorted(set(best["animal"]), key=lambda name: (len(name), name))
+    animals = sorted(set(best["animal"]), key=lambda name: (len(name), name_key(name)))
     check_limit("it", "values in a pose file", best["frame_idx"].nunique() * len(animals) * len(names))
     wide = best.pivot(index="frame_idx", columns="animal").swaplevel(axis=1)[list(product(animals, names))]
     stored = tracks(wide, [(animal, *name.rsplit(".", 1)) for animal, name in wide])

@@ -26,17 +26,17 @@ from .names import match_names, spelled_as
 from .results import JSON_FIELDS, RECORD_SUFFIX, RECORDS, Record, Records, Results, record_path
 from .sheets import names, read_sheets, read_text
 
-# %% ../../nbs/io/result_files.ipynb #fccac4ff
+# %% ../../nbs/io/result_files.ipynb #3c21752a
 def _json_rows(path: Path, encoding: str | None) -> pd.DataFrame:
     with reading(path, "detections"):
         results = json.loads(read_text(path, encoding))["results"]
         rows = [
-            (video, str(item.get("label", "action")), *item["segment"], item.get("score"))
+            (video, str(item.get("label", "action")), *item["segment"], item.get("score"), item.get("subject"))
             for video in results
             for item in results[video]
         ]
-        found = pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1), DETECTION_COLUMNS)
-        return found.astype(dict(zip(DETECTION_COLUMNS, [str, str, float, float, float])))
+        found = pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1), [*DETECTION_COLUMNS, "subject"])
+        return found if found["subject"].notna().any() else found.drop(columns="subject")
 
 
 def _sheet_rows(path: Path, encoding: str | None, needed: Sequence[str]) -> pd.DataFrame:
@@ -53,11 +53,11 @@ def _sheet_rows(path: Path, encoding: str | None, needed: Sequence[str]) -> pd.D
     texts = {role: names(sheet.column(role)) for role in ("video", "label", "subject") if role in roles}
     return found.assign(score=sheet.numbers("score"), **texts)
 
-# %% ../../nbs/io/result_files.ipynb #0d04d90e
+# %% ../../nbs/io/result_files.ipynb #631d7bfc
 def read_detections(
     path: str | Path | pd.DataFrame,
     encoding: str | None = None,
-    corrected: bool = False,  # Allow what a person may add: a subject, a mark, no score, or only a video's name
+    corrected: bool = False,  # Allow what a person may add: a mark, no score, or only a video's name
 ) -> pd.DataFrame:
     "A table or a CSV with a `score` column, or ActivityNet's results JSON."
     if isinstance(path, pd.DataFrame):
@@ -67,7 +67,7 @@ def read_detections(
     else:
         found = _sheet_rows(Path(path), encoding, DETECTION_COLUMNS[:4] if corrected else DETECTION_COLUMNS)
     with reading(path, "a table"):
-        texts = ["video", "label", "subject"] if corrected and "subject" in found else ["video", "label"]
+        texts = ["video", "label", "subject"] if "subject" in found else ["video", "label"]
         found = found[DETECTION_COLUMNS + texts[2:]].astype(dict.fromkeys(DETECTION_COLUMNS[2:], float))
         found[texts] = found[texts].astype(str).fillna("")
     timed = np.isfinite(found["end"] - found["start"]) & (found["end"] >= found["start"])
@@ -114,7 +114,7 @@ class FrameScores(Mapping[str, pd.DataFrame]):
     def __len__(self) -> int:
         return len(self.files)
 
-# %% ../../nbs/io/result_files.ipynb #395803e2
+# %% ../../nbs/io/result_files.ipynb #560cd2eb
 def _from_row(row: Mapping[str, str]) -> Record:
     fields = {name: json.loads(cell) if name in JSON_FIELDS else cell for name, cell in row.items() if cell}
     if row["status"] != "failed" and "seconds" not in fields:
@@ -132,7 +132,7 @@ def read_records(path: Path, encoding: str | None = None) -> Records:
         raise InputError(f"{path} is not a record of what was looked at: it needs `video` and `status`. Detect again.")
     settle(sheets[0].problems)
     cells, records = sheets[0].cells, {}
-    numbers = cells.filter(["seconds", "strangeness", "threshold"]).replace(",", ".", regex=True)
+    numbers = cells.filter(["seconds", "strangeness", "threshold", "rate"]).replace(",", ".", regex=True)
     for where, row in zip(sheets[0].places(), cells.assign(**numbers).to_dict("records")):
         with reading(where, "a record of what was looked at"):
             records[unguard(row["video"])] = _from_row(row)

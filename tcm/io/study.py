@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workspace', 'Study', 'read_study']
 
-# %% ../../nbs/io/study.ipynb #28d5dca8
+# %% ../../nbs/io/study.ipynb #83edba83
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,14 +20,17 @@ from ..core.errors import InputError, Problem, listing, log, settle
 from ..core.run import Run
 from .dataset import Dataset, match_inputs, note_brief_classes, open_labelled, stated_durations
 from .feature_files import FeatureSet, InMemory, Source
-from .inputs import INPUT_SUFFIXES, Inputs, Layout, Reading, fingerprint, signatures_of, video_files
+from .inputs import INPUT_SUFFIXES, Inputs, Layout, Reading, fingerprint, signatures_of, videos_or_none
+from .labels.subjects import as_views, for_views, name_faults, recording_of, view_name
 from .labels.table import LabelOptions, Labels
 from .labels.unmarked import describe_stretch, ignore, mark_unlabelled
 from .labels.validation import check_fit
 from .labels.watched import cut_to, marked_spans
 from .presets import detection_preset
+from .region import Region, place_arenas
 from .splits import Splitting, assign_splits
 from .video import Header, check_rate, read_header, survey
+from .views import find_animals
 
 # %% ../../nbs/io/study.ipynb #49d8c479
 class Workspace(NamedTuple):
@@ -45,10 +48,10 @@ def _ignore_missing(labels: Labels, missing: list[tuple[str, float, float]]) -> 
         log.warning(f"Not trained on, because the picture or an animal is missing: {seconds:,.0f} s, in {places}.")
         ignore(labels, missing)
 
-# %% ../../nbs/io/study.ipynb #5c58a691
+# %% ../../nbs/io/study.ipynb #e1a32730
 @dataclass(frozen=True)
 class Study:
-    "Labelled recordings, whose splits and marks are final."
+    "Labelled recordings, whose splits and marks are final. Where subjects are told apart, each name is a view's."
 
     labels: Labels
     sources: dict[str, Source]  # Of the `train` and `val` videos, as are the next two
@@ -60,6 +63,9 @@ class Study:
     identities: dict[str, str]  # The same, but shared by re-encoded copies
     provenance: Provenance
     trust_times: bool
+    arenas: dict[str, Region]
+    by_recording: Labels  # As they were before they were spread over views
+    durations: dict[str, float]  # Of those recordings
 
     def sheet(self, labels: Labels) -> pd.DataFrame:
         "`labels` as a run stores them."
@@ -87,7 +93,16 @@ class Study:
         )
         return Dataset(self.sheet(labels), inputs, checksum, self.provenance, frontend)
 
-# %% ../../nbs/io/study.ipynb #40105185
+# %% ../../nbs/io/study.ipynb #285fff3f
+def _by_view(sources: Mapping[str, Source], views: Mapping[str, Mapping[str, Source]]) -> dict[str, Source]:
+    each = {name: views.get(name, {"": source}) for name, source in sources.items()}
+    return {view_name(name, subject): view for name in each for subject, view in each[name].items()}
+
+
+def _by_recording(durations: Mapping[str, float]) -> dict[str, float]:
+    return {recording_of(view): seconds for view, seconds in durations.items()}
+
+
 def _clock_faults(labels: Labels, durations: Mapping[str, float], certain: bool, trust: bool) -> list[Problem]:
     checked = replace(labels, problems=[])
     check_fit(checked, durations, certain, trust)
@@ -111,10 +126,10 @@ def _measure_arrays(
 ) -> dict[str, float]:
     "The length of each of the `features`, and of each of the `tested` inputs that can be read as they were."
     extracted = any(sidecar.get("extractor") for sidecar in features.sidecars.values())
-    labels.problems += _clock_faults(labels, features.durations(), extracted, trust)
+    labels.problems += _clock_faults(labels, _by_recording(features.durations()), extracted, trust)
     labels.settle()
     tests = layout.open(tested, reading._replace(channels=features.channels), memory=0, problems=[])
-    return features.durations() | tests.durations()
+    return _by_recording(features.durations() | tests.durations())
 
 # %% ../../nbs/io/study.ipynb #3c898d21
 def _matched(
@@ -133,7 +148,7 @@ def _opened(name: str, source: Source, frontend: Any, how: Reading) -> InMemory:
     with errors.reading(str(source), f"an input ({frontend.kind})"):
         return InMemory(Path(), name, frontend.open(source, how))
 
-# %% ../../nbs/io/study.ipynb #01091279
+# %% ../../nbs/io/study.ipynb #6e3cee1b
 def read_study(
     inputs: Inputs,
     labels: str | Path | pd.DataFrame,
@@ -161,17 +176,22 @@ def read_study(
         sources = {name: _opened(name, source, frontend, reading) for name, source in sources.items()}
     used = {name: sources[name] for name in sorted(read.videos("train") + read.videos("val"))}
     tested = {} if preset.protocol else {name: sources[name] for name in read.videos("test")}
-    headers, features = dict[str, Header](), None
-    if videos := video_files(used):
-        if len(videos) < len(used):
-            raise InputError(
-                f"The inputs are partly features and partly videos ({listing(videos.values(), 3)}). Give one kind."
-            )
+    headers, features, videos = dict[str, Header](), None, videos_or_none(used)
+    if reading.arenas and not videos:
+        raise InputError("--arena is for videos. The subjects of poses are the animals of their files.")
+    if reading.arenas:
+        views = {name: dict.fromkeys(reading.arenas, source) for name, source in sources.items()}
+    else:  # an earlier run that merged its animals knows no views
+        views = {} if layout.columns and not layout.focal else find_animals(read, sources, layout.focal)
+    casts = {name: list(own) for name, own in views.items()}
+    settle(name_faults(read, casts))
+    used, tested = _by_view(used, views), _by_view(tested, views)
+    if videos:
         check_rate(reading.rate)
         headers, durations = _measure_videos(read, videos, options.trust_times)
-        durations |= stated_durations(tested)
+        durations |= _by_recording(stated_durations(tested))
     else:
-        features, layout = open_labelled(used, read, layout, reading)
+        features, layout = open_labelled(used, read, replace(layout, focal=bool(views)), reading)
         durations = _measure_arrays(read, features, tested, layout, reading, options.trust_times)
 
     if not preset.protocol:  # a benchmark's labels are taken as they are
@@ -182,4 +202,8 @@ def read_study(
     facts = {"preset": layout.preset, "durations": read.durations, "ids": read.ids, "ambiguous": read.ambiguous}
     facts |= {"doubts": read.doubts or [], "signatures": lineage.signatures | signatures}
     provenance, trust = lineage.model_copy(update=facts), options.trust_times or not videos
-    return Study(read.settle(), used, headers, features, reading, layout, fingerprints, identities, provenance, trust)
+    arenas = place_arenas(reading.arenas, {videos[name]: header[:2] for name, header in headers.items()})
+    headers, fingerprints, identities = (for_views(own, casts) for own in (headers, fingerprints, identities))
+    labelled = as_views(read.settle(), casts, options.watched)
+    opened = (used, headers, features, reading, layout)
+    return Study(labelled, *opened, fingerprints, identities, provenance, trust, arenas, read, durations)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Media', 'elan_document', 'boris_project']
 
-# %% ../../nbs/io/tool_files.ipynb #8956857b
+# %% ../../nbs/io/tool_files.ipynb #ed3b21fd
 import datetime
 import json
 import mimetypes
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -19,25 +20,32 @@ import pandas as pd
 
 from ..core.files import relative_path
 from .labels.drafts import Stamp, digest
+from .labels.subjects import view_name
+from .names import as_names
 from .video import has_sound, read_header
 
-# %% ../../nbs/io/tool_files.ipynb #0cc7d85a
+# %% ../../nbs/io/tool_files.ipynb #e510c18f
 class Media(NamedTuple):
     "A video's file, if it is known, its length, and what the model looked at in it."
 
     path: Path | None
     seconds: float
     record: dict[str, Any] | None = None
+    subjects: Sequence[str] = ()
 
 
 def _stamp(found: pd.DataFrame, media: Media, classes: Sequence[str]) -> str:
     return Stamp(digest(found), list(classes), media.record or {}).text()
 
 
+def _with_subjects(found: pd.DataFrame) -> pd.DataFrame:
+    return found.assign(subject=found.get("subject", "")).sort_values("start")
+
+
 def _now() -> str:
     return datetime.datetime.now().isoformat(timespec="seconds")
 
-# %% ../../nbs/io/tool_files.ipynb #372124c6
+# %% ../../nbs/io/tool_files.ipynb #9e6a1cfc
 def _elan_header(video: Path, folder: Path, properties: Mapping[str, str]) -> Element:
     header = Element("HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds")
     relative = relative_path(video, folder)
@@ -55,13 +63,13 @@ def _elan_header(video: Path, folder: Path, properties: Mapping[str, str]) -> El
 
 def elan_document(name: str, found: pd.DataFrame, media: Media, classes: Sequence[str], folder: Path) -> str:
     "The XML of one video's detections, for a file in `folder`."
-    found = found.sort_values("start")[["label", "start", "end"]]
+    found = _with_subjects(found)
     root = Element("ANNOTATION_DOCUMENT", AUTHOR="tcm", DATE=_now(), FORMAT="3.0", VERSION="3.0")
     root.set("xmlns:xsi", "http://www.w3.org/2001/XMLSchema-instance")
     root.set("xsi:noNamespaceSchemaLocation", "http://www.mpi.nl/tools/elan/EAFv3.0.xsd")
     properties = {
         "tcm": _stamp(found, media, classes),
-        "tcm.detections": found.to_json(orient="values"),
+        "tcm.detections": found[["label", "start", "end"]].to_json(orient="values"),
         "lastUsedAnnotationId": str(len(found)),
     }
     root.append(_elan_header(media.path or folder / f"{name}.mp4", folder, properties))
@@ -69,10 +77,14 @@ def elan_document(name: str, found: pd.DataFrame, media: Media, classes: Sequenc
     times = (1000 * found[["start", "end"]].to_numpy(float)).round().astype(int).ravel()
     for slot in times.argsort(kind="stable"):
         SubElement(order, "TIME_SLOT", TIME_SLOT_ID=f"ts{slot + 1}", TIME_VALUE=str(times[slot]))
-    tiers = {label: SubElement(root, "TIER", LINGUISTIC_TYPE_REF="action", TIER_ID=label) for label in classes}
-    for number, label in enumerate(found["label"], start=1):
+    tiers = {}
+    for subject, label in product(dict.fromkeys([*media.subjects, *found["subject"]]) or [""], classes):
+        tier = SubElement(root, "TIER", LINGUISTIC_TYPE_REF="action", TIER_ID=view_name(label, subject))
+        tier.attrib |= {"PARTICIPANT": subject} if subject else {}
+        tiers[label, subject] = tier
+    for number, (label, subject) in enumerate(zip(found["label"], found["subject"]), start=1):
         annotation = SubElement(
-            SubElement(tiers[label], "ANNOTATION"),
+            SubElement(tiers[label, subject], "ANNOTATION"),
             "ALIGNABLE_ANNOTATION",
             ANNOTATION_ID=f"a{number}",
             TIME_SLOT_REF1=f"ts{2 * number - 1}",
@@ -83,13 +95,13 @@ def elan_document(name: str, found: pd.DataFrame, media: Media, classes: Sequenc
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "unicode")}\n'
 
-# %% ../../nbs/io/tool_files.ipynb #a38f76c5
+# %% ../../nbs/io/tool_files.ipynb #8bd790bf
 def _observation(name: str, found: pd.DataFrame, media: Media, classes: Sequence[str], folder: Path) -> dict[str, Any]:
     file = relative_path(media.path, folder) if media.path else f"{name}.mp4"
     events = []
-    for row in found.sort_values("start").itertuples():
-        events.append([row.start, "", row.label, "", f"score {row.score:.2f}", "NA"])
-        events.append([row.end, "", row.label, "", "", "NA"])
+    for row in _with_subjects(found).itertuples():
+        events.append([row.start, row.subject, row.label, "", f"score {row.score:.2f}", "NA"])
+        events.append([row.end, row.subject, row.label, "", "", "NA"])
     known = {"length": round(media.seconds, 3), "fps": read_header(media.path).frame_rate if media.path else 25}
     known |= {"hasVideo": True, "hasAudio": media.path is not None and has_sound(media.path)}
     return {
@@ -122,8 +134,10 @@ def boris_project(
             name: _observation(name, rows, media[name], classes, path.parent) for name, rows in found.items()
         },
     }
-    project |= dict.fromkeys(
-        ["subjects_conf", "independent_variables", "coding_map", "converters", "behavioral_categories_config"], {}
+    subjects = enumerate(
+        as_names(name for video in found for name in [*media[video].subjects, *found[video].get("subject", [])])
     )
+    project["subjects_conf"] = {str(n): {"key": "", "name": name, "description": ""} for n, name in subjects}
+    project |= dict.fromkeys(["independent_variables", "coding_map", "converters", "behavioral_categories_config"], {})
     # ASCII, since BORIS opens a project in the system's own encoding.
     return json.dumps(project | {"behavioral_categories": [], "behaviors_coding_map": []}, indent=1) + "\n"

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['NOTHING', 'confusion', 'ratio', 'kappa', 'f1', 'bout_scores', 'Tallies', 'tally', 'agreement']
 
-# %% ../../nbs/metrics/agreement.ipynb #864cc715
+# %% ../../nbs/metrics/agreement.ipynb #3582259c
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..io.labels.subjects import recording_of
 from ..io.labels.watched import Watched, contains, seconds_in
 from .frames import by_video, paint
 from .segments import is_hit
@@ -52,7 +53,7 @@ def bout_scores(hits: int, true: int, found: int) -> dict[str, float]:
         "f1": float(f1(hits, true, found)),
     }
 
-# %% ../../nbs/metrics/agreement.ipynb #4e6211b0
+# %% ../../nbs/metrics/agreement.ipynb #e5b60c3e
 @dataclass(frozen=True)
 class Tallies:
     "What each video adds to the scores."
@@ -63,6 +64,7 @@ class Tallies:
     bouts: np.ndarray  # (3, videos, classes): hits at a tIoU of 0.5, true bouts, found bouts
     margins: np.ndarray  # (3, videos, classes + 1): the confusion matrix's diagonal, row sums and column sums
     confusion: pd.DataFrame  # Of all the videos
+    units: np.ndarray  # (videos,): the number of each one's recording, whose views are resampled together
 
     def scores(self, weights: np.ndarray) -> dict[str, np.ndarray]:
         "The scores when each video counts as often as `weights` says. `(draws, videos)` weights give a row a draw."
@@ -80,16 +82,16 @@ class Tallies:
 
     def estimates(self) -> dict[str, np.ndarray]:
         "Each score and the two ends of its interval, along the last axis. Under three videos, those ends are NaN."
-        count = len(self.seconds)
-        drawn = self.scores(np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), 1000))
+        count = self.units.max() + 1
+        drawn = self.scores(np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), 1000)[:, self.units])
         estimates = {}
-        for name, score in self.scores(np.ones(count)).items():
+        for name, score in self.scores(np.ones(len(self.units))).items():
             known = np.where(np.isnan(score), 0, drawn[name])
             low, high = np.nanquantile(known, [0.025, 0.975], axis=0) * (1 if count >= 3 else np.nan)
             estimates[name] = np.stack([score, low, high], axis=-1)
         return estimates
 
-# %% ../../nbs/metrics/agreement.ipynb #6b8bc526
+# %% ../../nbs/metrics/agreement.ipynb #8369840d
 def tally(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) -> Tallies:
     "The tallies of the videos of `watched`, for tables that are cut to it."
     classes = sorted({*truth["label"], *found["label"]})
@@ -114,9 +116,8 @@ def tally(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) -> Tallies
         )
     titles = [*classes, NOTHING]
     lengths = np.array([seconds_in(spans) for spans in watched.values()])
-    return Tallies(
-        classes, lengths, np.stack(times, 1), bouts, np.stack(margins, 1), pd.DataFrame(total, titles, titles)
-    )
+    matrix, units = pd.DataFrame(total, titles, titles), pd.Index(watched).astype(str).map(recording_of).factorize()[0]
+    return Tallies(classes, lengths, np.stack(times, 1), bouts, np.stack(margins, 1), matrix, units)
 
 # %% ../../nbs/metrics/agreement.ipynb #6ee049ef
 def _plain(values: Any) -> Any:

@@ -6,7 +6,7 @@
 __all__ = ['SEGMENT_PROTOCOLS', 'LIST_PROTOCOLS', 'Protocol', 'choose_split', 'watched_only', 'fair_videos', 'truth_of',
            'score_detections', 'score_frames', 'scored_time', 'tally_watched', 'score_bouts']
 
-# %% ../../nbs/metrics/protocols.ipynb #11fdf1a9
+# %% ../../nbs/metrics/protocols.ipynb #7c6c2b96
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, counted, listing, log
+from ..io.labels.subjects import count_recordings, union_of_subjects
 from ..io.labels.table import COLUMNS, Labels
 from ..io.labels.watched import Watched, cut_to, intersection, known_lengths, marked_spans, seconds_in, union, within
 from ..io.names import match_names, spelled_as
@@ -120,10 +121,11 @@ def fair_videos(table: pd.DataFrame, videos: Sequence[str]) -> tuple[list[str], 
     note = "Not a fair score: a model proposed the labels or picked the stretches. Label some videos without one."
     return list(videos), {"fair": False, "notes": [note]}
 
-# %% ../../nbs/metrics/protocols.ipynb #f345c7c9
+# %% ../../nbs/metrics/protocols.ipynb #8020bed5
 def truth_of(labels: Labels, videos: Iterable[str]) -> pd.DataFrame:
     "The actions to be found in `videos`."
-    return labels.segments[labels.segments["video"].isin(list(videos))].drop_duplicates(COLUMNS[:4])
+    actions = labels.segments[labels.segments["video"].isin(list(videos))]
+    return union_of_subjects(actions).drop_duplicates(COLUMNS[:4])
 
 
 def _require_actions(truth: pd.DataFrame) -> None:
@@ -136,7 +138,7 @@ def _by_class(ap: pd.Series, labels: Labels, found: Iterable[str]) -> dict[str, 
     without_truth = sorted({*labels.segments["label"].unique(), *found} - set(ap.index))
     return {"map": float(ap.mean()), "ap_by_class": ap.to_dict(), "classes_without_truth": without_truth}
 
-# %% ../../nbs/metrics/protocols.ipynb #176b28d1
+# %% ../../nbs/metrics/protocols.ipynb #002792b2
 def score_detections(
     labels: Labels,
     found: pd.DataFrame,
@@ -158,7 +160,7 @@ def score_detections(
     _require_actions(truth)
     if silent := sorted(set(truth["video"]) - set(found["video"].unique())):
         log.warning(f"These videos have no detections, so their actions count as missed: {listing(silent)}.")
-    result: dict[str, Any] = {"protocol": protocol, "videos": len(videos)}
+    result: dict[str, Any] = {"protocol": protocol, "videos": count_recordings(videos)}
     if rules.class_free:
         recall = average_recall(truth, found, tious)
         result["auc"] = float(np.trapezoid(recall) / 100)
@@ -172,7 +174,7 @@ def score_detections(
     result |= _by_class(ap.mean(axis=1), labels, found["label"].unique())
     return result | {"map_by_tiou": ap.mean().rename("{:g}".format).to_dict()}
 
-# %% ../../nbs/metrics/protocols.ipynb #f758c578
+# %% ../../nbs/metrics/protocols.ipynb #b6ea8ecb
 def score_frames(
     labels: Labels, scores: Mapping[str, pd.DataFrame], videos: list[str], protocol: str = "centres"
 ) -> dict[str, Any]:
@@ -199,7 +201,7 @@ def score_frames(
     ap = frame_ap(truth_of(labels, videos), tables, rule, labels.durations, watched)
     if ap.empty:
         raise InputError("No scored moment lies inside a labelled action. Check the rate and the unit of time.")
-    return {"protocol": rule, "videos": len(videos)} | _by_class(ap, labels, spelled.values())
+    return {"protocol": rule, "videos": count_recordings(videos)} | _by_class(ap, labels, spelled.values())
 
 # %% ../../nbs/metrics/protocols.ipynb #c6b16c86
 LIST_PROTOCOLS = ("segmentation", "agreement")
@@ -226,7 +228,7 @@ def tally_watched(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) ->
         watched = {f"{video} {n}": span[None] for video, spans in watched.items() for n, span in enumerate(spans)}
     return tally(truth, found, watched)
 
-# %% ../../nbs/metrics/protocols.ipynb #5540ad0e
+# %% ../../nbs/metrics/protocols.ipynb #b429596f
 def score_bouts(
     labels: Labels,
     found: pd.DataFrame,  # With or without scores
@@ -244,7 +246,7 @@ def score_bouts(
     if not (watched := {video: spans for video, spans in watched.items() if len(spans)}):
         raise InputError("None of the time of these videos was watched, so there is nothing to score.")
     truth = truth_of(labels, watched)
-    result = {"protocol": protocol, "videos": len(watched)}
+    result = {"protocol": protocol, "videos": count_recordings(watched)}
     _require_actions(cut_to(watched, truth))
     if protocol == "agreement":
         return result | agreement(tally_watched(truth, found, watched))

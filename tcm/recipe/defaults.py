@@ -60,7 +60,7 @@ def longest_anchor(action_steps: pd.Series, window: int) -> int:
     "Half as long again as the longest action, as far as the window allows."
     return int(min(0.75 * window, max(8, 1.5 * action_steps.max())))
 
-# %% ../../nbs/recipe/defaults.ipynb #e977aea6
+# %% ../../nbs/recipe/defaults.ipynb #269e8ce4
 def is_wide(channels: int, n_actions: int) -> bool:
     "Whether there are channels enough to tell every action from every other."
     return channels > max(128, n_actions)
@@ -75,9 +75,9 @@ def for_channels(channels: int, wide: bool) -> dict[str, Any]:
     return {"motion": False, "mixing": 0.75, "offset": 0.4, "dropout": 0.4}
 
 
-def optimiser(kind: str) -> dict[str, Any]:
+def optimiser(kind: str, quick: bool = False) -> dict[str, Any]:
     "The settings of an optimiser of this `kind`, with the learning rate and weight decay that suit it."
-    rate, decay = (0.01, 0.3) if kind == "muon" else (0.004, 0.05)
+    rate, decay = (0.02 if quick else 0.01, 0.3) if kind == "muon" else (0.004, 0.05)  # half the updates go as far
     return {"optimizer": kind, "learning_rate": rate, "weight_decay": decay}
 
 # %% ../../nbs/recipe/defaults.ipynb #53cb6f7c
@@ -99,7 +99,7 @@ def touching_classes(segments: pd.DataFrame, step: float) -> list[int]:
     pauses = ordered["start"] - ordered.groupby(["video", "label"])["end"].shift()
     return np.flatnonzero((pauses < 2 * step).groupby(ordered["label"]).any()).tolist()
 
-# %% ../../nbs/recipe/defaults.ipynb #7e82a165
+# %% ../../nbs/recipe/defaults.ipynb #2c3c8d06
 def detector_defaults(
     features: Mapping[str, Features], segments: pd.DataFrame, given: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def detector_defaults(
         "longest_anchor": longest_anchor(lengths / step, window),
         **for_channels(channels, wide),
         "batch_size": batch_size,
-        **optimiser(given.get("optimizer", "adamw" if given.get("size") == "paper" else "muon")),
+        **optimiser(given.get("optimizer", "adamw" if given.get("size") == "paper" else "muon"), effort == "quick"),
         "members": 3 if effort == "best" else 1,
         "epochs": epochs,
         "updates_per_epoch": updates_per_epoch,

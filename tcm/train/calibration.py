@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scan_pieces', 'val_map', 'calibrate', 'save_familiarity']
 
-# %% ../../nbs/train/calibration.ipynb #0c1feac6
+# %% ../../nbs/train/calibration.ipynb #a2d33fe6
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -16,7 +16,8 @@ import pandas as pd
 from ..core.devices import shared_map
 from ..core.errors import listing, log
 from ..core.run import Run
-from ..inference.detector import Detector, join
+from ..inference.detector import Detector
+from ..inference.finding import join
 from ..io.dataset import Dataset
 from ..metrics.segments import segment_ap
 from ..recipe.familiarity import Familiarity, random_basis, sample_windows

@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['choose_frontend']
 
-# %% ../../nbs/train/choose.ipynb #b320a521
+# %% ../../nbs/train/choose.ipynb #8c27cba2
+from ..core.devices import local_map
 from ..core.errors import log
 from ..frontends.base import Frontend, OwnCode
 from ..frontends.choice import Footage, candidates, describe_frontend, frontend_name, sees_motion_alone
+from ..io.dataset import Dataset
 from ..io.study import Study, Workspace
 from .learner import Plan, build_learner
 
-# %% ../../nbs/train/choose.ipynb #a2e12a9f
-def _trial(study: Study, frontend: Frontend, plan: Plan, workspace: Workspace) -> float:
+# %% ../../nbs/train/choose.ipynb #f2238bf6
+def _trial(dataset: Dataset, plan: Plan) -> float:
     "The mAP on the `val` videos after a brief training."
     most = {"epochs": 6, "updates_per_epoch": 50}
     shorter = {name: min(limit, plan.overrides.get(name, limit)) for name, limit in most.items()}
     # A trial is of a few videos, whose classes may not be those that these two settings count.
     overrides = plan.overrides.changed(without=["class_weights", "touching"], **shorter)
-    dataset = study.open(frontend, workspace._replace(kept=workspace.scratch / "trial"))
     return build_learner(dataset, Plan(plan.model, overrides), saved={}).trial()
 
 
@@ -31,7 +32,8 @@ def choose_frontend(
     if others:
         log.info("No kind of encoder is clearly the best, so each gets a short trial.")
         part = study.part(Footage(study).trial_splits())
-        scores = [_trial(part, frontend, plan, workspace) for frontend in possible]
+        datasets = [part.open(own, workspace._replace(kept=workspace.scratch / "trial")) for own in possible]
+        scores = local_map(lambda place: _trial(datasets[place], plan), range(len(datasets)), "Trials")
         told = (f"{score:.1f} mAP for {frontend_name(frontend)}" for frontend, score in zip(possible, scores))
         log.info(f"On training videos of other scenes: {', '.join(told)}.")
         scores = [score + 10 * sees_motion_alone(frontend) for frontend, score in zip(possible, scores)]

@@ -5,33 +5,41 @@
 # %% auto #0
 __all__ = ['detector_learner', 'train_detector']
 
-# %% ../../nbs/train/detector.ipynb #3cd4ee83
+# %% ../../nbs/train/detector.ipynb #ae4b9298
 import shutil
 import tempfile
 import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..core.config import DetectorConfig
 from ..core.devices import Device, on_device, once
 from ..core.errors import LIMITS, InputError, counted, listing, log
 from ..core.files import read_config
 from ..core.run import Run
 from ..core.settings import Overrides
+from ..features import Clock
 from ..frontends.base import Frontend, OwnCode
 from ..frontends.kinds import open_frontend, own_frontend
 from ..inference.detector import Detector
 from ..io.dataset import Dataset
-from ..io.inputs import Inputs, Layout, Reading
+from ..io.inputs import Inputs, Layout, Reading, as_inputs
+from ..io.labels.subjects import count_recordings, subject_of
 from ..io.labels.table import LabelOptions, actions_in
+from ..io.labels.unmarked import without_guesses
+from ..io.names import as_names
 from ..io.presets import choose
+from ..io.region import parse_arenas
 from ..io.splits import Lineage, Splitting
 from ..io.study import Study, Workspace, read_study
 from ..mcmnet import MCMNet
 from ..recipe.presets import DETECTION_SETTINGS
 from .choose import choose_frontend
+from .companions import check_studies, join_folds, share_options
 from .detector_settings import DetectorSettings
 from .earlier import Earlier
 from .fit import fit
@@ -77,7 +85,7 @@ def _kept_frontend(plan: Plan, run: Run | None, own: OwnCode) -> Frontend | None
         return open_frontend(read_config(run.folder, "detector")["frontend"], run.folder, own)
     return None
 
-# %% ../../nbs/train/detector.ipynb #d7355417
+# %% ../../nbs/train/detector.ipynb #fd826b7f
 def _open(study: Study, plan: Plan, own: OwnCode, previous: Frontend | None, run: Run | None) -> Dataset:
     folder = run.folder if run else Path(once(lambda: tempfile.mkdtemp(prefix="tcm-")))
     workspace = Workspace(folder, folder / Run.CACHE)
@@ -101,15 +109,17 @@ def _describe(dataset: Dataset, settings: Any) -> str:
     rates = listing(sorted({f"{clock.rate:.4g}" for clock in dataset.inputs.clocks.values()}), 3)
     windows, channels = settings.windows, settings.model.in_channels
     time = "each video resized to one window" if windows.resize else f"steps of {windows.step:.3g} s, in windows"
+    train, val, test = (count_recordings(dataset.videos(split)) for split in ("train", "val", "test"))
+    subjects = listing(as_names(map(subject_of, dataset.videos("train"))))
     return (
-        f"Training on {counted(len(dataset.videos('train')), 'video')}, with "
+        f"Training on {counted(train, 'video')}{subjects and f', by subject ({subjects})'}, with "
         f"{counted(len(dataset.labelled('train')), 'action')} of {counted(len(dataset.classes), 'class')}. "
-        f"Held out: {len(dataset.videos('val'))} val, {len(dataset.videos('test'))} test.\n"
+        f"Held out: {val} val, {test} test.\n"
         f"Features: {counted(channels, 'channel')} at {rates} steps a second.\n"
         f"Time: {time} of {windows.window} steps.\nAugmentation: {settings.augmentation}."
     )
 
-# %% ../../nbs/train/detector.ipynb #9569a788
+# %% ../../nbs/train/detector.ipynb #7064a0c4
 @on_device
 def detector_learner(
     inputs: Inputs,  # A folder of videos or features, or arrays by name
@@ -127,6 +137,8 @@ def detector_learner(
     folds: int | None = None,  # For `train_detector`: to cross-validate on, once the model is trained
     group: str | None = None,  # The labels' column that keeps videos in one fold
     *,
+    arenas: Any = None,  # For videos: each subject's X, Y, W and H, by its name
+    usual_rate: float | None = None,  # For `train_detector`: that of the files that state none
     device: Device = None,
     **settings: Any,  # Such as `crop` and `epochs`. `encoder` and `frontend` may be classes of your own
 ) -> DetectorLearner:
@@ -141,16 +153,15 @@ def detector_learner(
     if own.frontend and previous:  # with the fields that its run stored
         own = own._replace(frontend=previous)
 
-    layout = (
-        Layout(previous.layout.clock, previous.layout.columns, preset=preset)
-        if previous and from_run
-        else Layout(preset=preset)
-    )
-    options, splitting = (
-        (options or LabelOptions()).grouped_by(group),
-        _splitting(plan, backbone, run, validation, bool(folds)),
-    )
-    study = read_study(inputs, labels, options, Reading(rate, time_axis), layout, splitting, own.frontend)
+    layout, boxes = Layout(Clock(usual_rate) if usual_rate else None, preset=preset), parse_arenas(arenas)
+    if previous and from_run:
+        layout = Layout(
+            layout.clock or previous.layout.clock, previous.layout.columns, focal=previous.layout.focal, preset=preset
+        )
+        boxes = boxes or {name: region[:4] for name, region in getattr(previous, "arenas", {}).items()}
+    options = (options or LabelOptions()).grouped_by(group)
+    splitting = _splitting(plan, backbone, run, validation, bool(folds))
+    study = read_study(inputs, labels, options, Reading(rate, time_axis, arenas=boxes), layout, splitting, own.frontend)
     dataset = _open(study, plan, own, previous, run)
 
     if plan.earlier and folds and not can_start_folds(plan.earlier, dataset):
@@ -158,14 +169,38 @@ def detector_learner(
     if plan.earlier:
         plan.earlier.check_channels(getattr(dataset.inputs, "channels", None))
         plan.earlier.announce(dataset.classes)
-    asked = {name: value for name, value in {"folds": folds, "group": group, "from": bool(from_run)}.items() if value}
+    asked: dict[str, Any] = {"folds": folds, "group": group, "from": bool(from_run), "arenas": boxes}
+    asked = {name: value for name, value in asked.items() if value}
     saved = once(lambda: run.saved("detector", dataset.checksum, {**plan.overrides, **asked})) if run else {}
     learn = build_learner(dataset, plan, saved, cbs)
+    learn.study = study
     learn.config.settings |= asked
     log.info(_describe(dataset, learn.settings))
     return learn
 
-# %% ../../nbs/train/detector.ipynb #b3e7ff7f
+# %% ../../nbs/train/detector.ipynb #8a111e2b
+def _companion(first: Study, inputs: Inputs, number: int, run: Run, options: dict[str, Any]) -> DetectorLearner:
+    "The learner for a further input, with the `first` one's labels and splits."
+    earlier = options.get("from_run") and Run(options["from_run"]).companion(number)
+    labels = without_guesses(first.by_recording).sheet()
+    options = options | {
+        "options": LabelOptions(watched=(options["options"] or LabelOptions()).watched, trust_times=True),
+        "group": options.get("group") and "group",
+        "from_run": earlier if earlier and earlier.exists() else None,
+    }
+    log.info(f"Input {number + 1}:")
+    return detector_learner(inputs, labels, run=run, **options)
+
+
+def _train(learn: DetectorLearner, run: Run, folds: int | None, grouped: bool) -> dict[str, Any] | None:
+    "Fit the model. With `folds`, return what cross-validation decides."
+    if not folds:
+        fit(learn, run)
+        return None
+    division = divide(learn.dataset, folds, grouped, learn.plan.earlier)
+    return cross_validate(learn.dataset, learn.plan, division, run, lambda: fit(learn, run))
+
+# %% ../../nbs/train/detector.ipynb #9bbfab9d
 @on_device
 def train_detector(
     inputs: Inputs,
@@ -180,17 +215,32 @@ def train_detector(
     seed: int = 0,
     model: type[MCMNet] = MCMNet,
     *,
+    with_inputs: Any = None,  # Further inputs of the same recordings: a folder or a dictionary, or a list of those
     device: Device = None,
-    **settings: Any,  # See the settings page. Also `cbs`, `validation`, `folds`, `group` and `from_run`
+    **settings: Any,  # See the settings page. Also `cbs`, `validation`, `folds`, `group`, `from_run` and `arenas`
 ) -> Detector:
     "Train into the run folder `out`. The other arguments are those of `detector_learner`."
-    with Run(out).claim(resume) as run:
-        settings.update(validation=settings.get("validation", 0), seed=seed, run=run)
-        learn = detector_learner(inputs, labels, rate, preset, backbone, options, time_axis, model, **settings)
-        dataset, plan, folds = learn.dataset, learn.plan, settings.get("folds")
-        division = divide(dataset, folds, bool(settings.get("group")), plan.earlier) if folds else None
+    given = {"rate": rate, "preset": preset, "backbone": backbone, "options": options, "time_axis": time_axis}
+    given |= {"model": model, "seed": seed, "validation": 0} | settings
+    others, training = as_inputs(with_inputs), (settings.get("folds"), bool(settings.get("group")))
+    with ExitStack() as stack:
+        run, shares = stack.enter_context(Run(out).claim(resume)), share_options([inputs, *others], given)
+        if once(run.is_finished) and len(DetectorConfig.read(out, "detector").companions) != len(others):
+            raise InputError(f"{out} cannot be resumed: it was trained with another number of --with.")
+        learn, companions = detector_learner(inputs, labels, run=run, **shares[0]), {}
+        for number, own in enumerate(others, start=1):
+            place = stack.enter_context(Run(run.companion(number)).claim(resume=True))
+            companions[place] = _companion(learn.study, own, number, place, shares[number])
+        check_studies([own.study for own in [learn, *companions.values()]])
         if not once(run.is_finished):
-            fit(learn, run)
-            learn.finish(run, None if division is None else cross_validate(dataset, plan, division, run))
-    own = _own_code(model, None if isinstance(backbone, str | Path) else backbone, settings)
-    return Detector.load(out, **own._asdict())
+            decision = _train(learn, run, *training)
+            for place, companion in companions.items():
+                if not once(place.is_finished):
+                    companion.finish(place, _train(companion, place, *training))
+            if decision and companions:
+                first = replace(learn.detector, threshold=decision["threshold"], factors=decision["factors"])
+                decision["folds"] = join_folds(run, first, decision["folds"], len(companions))
+            learn.config = learn.config.model_copy(update={"companions": [own.identity() for own in companions]})
+            learn.finish(run, decision)
+    code = _own_code(model, None if isinstance(backbone, str | Path) else backbone, settings)
+    return Detector.load(out, **code._asdict())

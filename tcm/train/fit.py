@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoints', 'RunLearner', 'fit']
 
-# %% ../../nbs/train/fit.ipynb #f4c709e9
+# %% ../../nbs/train/fit.ipynb #d56006e4
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -21,6 +21,7 @@ from ..core.errors import InputError, counted, log, progress, reading
 from ..core.run import Run
 from ..core.settings import Settings
 from ..io.dataset import Dataset
+from ..io.labels.subjects import from_views
 from .loop import Callback
 from .processes import ParallelLearner
 
@@ -42,7 +43,7 @@ class Checkpoints(Callback):
             self.bar.set_postfix(self.history[-1], refresh=False)
             once(lambda: self.target.checkpoint(self.model, self.opt.opt, self.history))
 
-# %% ../../nbs/train/fit.ipynb #721a1bd4
+# %% ../../nbs/train/fit.ipynb #d50abae0
 def _structure(model: nn.Module) -> list[Any]:
     "The kinds of a model's layers and the shapes of its weights, which its run must be able to build again."
     layers = [(name, type(layer)) for name, layer in model.named_modules()]
@@ -88,7 +89,7 @@ class RunLearner(ParallelLearner):
 
     def begin(self, run: Run) -> None:
         "Write all that is known before training into a claimed `run`."
-        run.begin(self.config, self.dataset.table)
+        run.begin(self.config, from_views(self.dataset.table))
         if self.dataset.frontend:
             self.dataset.frontend.save(run.folder)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'choose_settings', 'window_batches', 'DetectorLearner', 'build_learner']
 
-# %% ../../nbs/train/learner.ipynb #e6e17b4f
+# %% ../../nbs/train/learner.ipynb #7cd44a09
 import math
 import os
 from collections.abc import Mapping
@@ -24,7 +24,9 @@ from ..features import Framing, Scaler
 from ..frontends.scalers import scaler_from_config
 from ..inference.detector import Detector, check_length
 from ..io.dataset import Dataset
+from ..io.labels.subjects import from_views, recording_of
 from ..io.pieces import prepared_part, watched_part
+from ..io.study import Study
 from ..losses import DetectionLoss
 from ..mcmnet import PAPER_SIZE, MCMNet
 from ..norm_location import anchor_grid
@@ -56,7 +58,7 @@ def _kept(plan: Plan, saved: dict[str, Any]) -> tuple[dict[str, Any], Scaler | N
         return detector_keeps(plan.earlier, plan.overrides), scaler_from_config(plan.earlier.config["scaler"])
     return {}, None
 
-# %% ../../nbs/train/learner.ipynb #9e9ac70a
+# %% ../../nbs/train/learner.ipynb #a7f9b742
 def choose_settings(whole: Dataset, plan: Plan, saved: dict[str, Any]) -> tuple[Any, Framing, Dataset]:
     "The settings, how windows are cut, and the dataset to cut them from. `saved` is a resumed run's config."
     frontend, watched = whole.frontend, watched_part(whole)
@@ -70,7 +72,7 @@ def choose_settings(whole: Dataset, plan: Plan, saved: dict[str, Any]) -> tuple[
     chosen = frontend.defaults(dataset, overrides, scaler)
     if overrides.get("size") == "paper":
         chosen |= PAPER_SIZE | {"learning_rate": 2e-3}
-    part = new_share(plan.earlier.actions, whole.labelled("train")) if plan.earlier else 1
+    part = new_share(plan.earlier.actions, from_views(whole.labelled("train"))) if plan.earlier else 1
     chosen["epochs"] = max(1, round(part * chosen["epochs"]))
     chosen["learning_rate"] *= round(part ** (2 / 3), 1)
     chosen |= {**overrides.changed(without=["encoder"]), **kept}
@@ -104,7 +106,7 @@ def _build(
     ethogram = find_ethogram(dataset.labelled("train"), durations, settings.windows.step)
     return Detector(network, dataset.classes, framing, settings.decoding, ethogram=ethogram, frontend=frontend)
 
-# %% ../../nbs/train/learner.ipynb #89df2812
+# %% ../../nbs/train/learner.ipynb #06eb8f26
 def window_batches(
     dataset: Dataset, split: str, detector: Detector, settings: Any, weights: Mapping[str, int]
 ) -> WindowBatches:
@@ -116,17 +118,18 @@ def window_batches(
     else:
         size *= settings.recipe.members
     rows, pieces = dataset.table[dataset.table["split"] == split], dataset.inputs.pieces
-    weight = {name: weights.get(piece.video, 1) for name, piece in pieces.items()}
+    weight = {name: weights.get(recording_of(piece.video), 1) for name, piece in pieces.items()}
     placer = Placer(dataset.inputs, rows, dataset.classes, detector.framing, settings.augmentation, weight.__getitem__)
     batches = detector.frontend.batches(placer, size, length, settings, dataset.classes)
     batches.workers = 0 if dataset.inputs.in_memory else min(8, os.cpu_count() or 1)
     return batches
 
-# %% ../../nbs/train/learner.ipynb #e75b9497
+# %% ../../nbs/train/learner.ipynb #f6d77050
 class DetectorLearner(RunLearner):
     "What `detector_learner` returns."
 
     config_type = DetectorConfig
+    study: Study
     plan: Plan
     detector: Detector  # Of the learner's own model
     prepared: Dataset  # As the batches see it
@@ -140,7 +143,7 @@ class DetectorLearner(RunLearner):
         once(lambda: save_familiarity(self.detector, self.prepared, run))
         super().finish(run)
 
-# %% ../../nbs/train/learner.ipynb #d931bc22
+# %% ../../nbs/train/learner.ipynb #fe2c0927
 def build_learner(whole: Dataset, plan: Plan, saved: dict[str, Any], cbs: Any = None) -> DetectorLearner:
     "A learner for the dataset's `train` videos, which validates on its `val` ones."
     settings, framing, dataset = choose_settings(whole, plan, saved)
@@ -148,7 +151,7 @@ def build_learner(whole: Dataset, plan: Plan, saved: dict[str, Any], cbs: Any = 
     arguments = settings.model.model_dump(exclude_unset=plan.model is not MCMNet)
     detector = _build(plan.model, arguments, settings, framing, dataset)
 
-    added = new_actions(plan.earlier.actions, whole.labelled("train")).to_dict() if plan.earlier else {}
+    added = new_actions(plan.earlier.actions, from_views(whole.labelled("train"))).to_dict() if plan.earlier else {}
     train = window_batches(dataset, "train", detector, settings, {video: 3 for video in added if added[video]})
     valid = window_batches(dataset, "val", detector, settings, {}) if dataset.videos("val") else None
     detector.frontend.adapt(train)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['judge', 'panel', 'timeline', 'link_to', 'Excerpt', 'Shown', 'show']
 
-# %% ../../nbs/viz/player.ipynb #d45f6ca7
+# %% ../../nbs/viz/player.ipynb #5e23eb6c
 import base64
 import html
 import math
 import tempfile
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +23,7 @@ import pandas as pd
 from ..core.errors import InputError, listing, log
 from ..core.files import relative_path
 from ..io.labels.read import read_labels
+from ..io.labels.subjects import view_name
 from ..io.labels.table import actions_in
 from ..io.labels.watched import Spans, Watched, complement, cut_to
 from ..io.names import match_names
@@ -113,7 +114,7 @@ class Excerpt:
             write_video(clip := Path(folder, "clip.mp4"), pictures, rate, options)
             return clip.read_bytes()
 
-# %% ../../nbs/viz/player.ipynb #7832e651
+# %% ../../nbs/viz/player.ipynb #d27b8c3b
 @dataclass
 class Shown:
     "A page inside a notebook."
@@ -135,7 +136,8 @@ def _rows_of(video: Path, given: Any) -> pd.DataFrame:
     name = match_names([video.name], known).get(video.name)
     if known and not name:
         raise InputError(f"Nothing is listed for {video.stem}, only for {listing(sorted(known))}.")
-    return actions_in(rows[rows["video"] == name])
+    rows = actions_in(rows[rows["video"] == name])
+    return rows.assign(label=list(map(view_name, rows["label"], rows.get("subject", repeat("")))))
 
 
 def show(video: str | Path, found: Any = None, start: float = 0, end: float | None = None) -> Shown:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../nbs/viz/report.ipynb #3e7f26c8
+# %% ../../nbs/viz/report.ipynb #3cf1de8a
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,19 @@ from ..core.devices import Device, on_device
 from ..core.errors import InputError, counted, listing, log
 from ..core.files import Paths, by_stem, find_files
 from ..core.outputs import claim, write_output
-from ..features import Features
-from ..inference.detector import Detector
+from ..inference.detector import open_batch
+from ..inference.finding import join
 from ..inference.held_out import Scan, already_seen
 from ..inference.results import OUT_OF_FOLD, HeldOut, out_of_fold
 from ..io.dataset import read_truth
 from ..io.feature_files import Source
-from ..io.inputs import Inputs, find_inputs, video_files
+from ..io.inputs import Inputs, video_files
 from ..io.labels.read import name_of
+from ..io.labels.subjects import count_recordings, recording_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.watched import complement, cut_to
 from ..io.names import match_names, spelled_as
+from ..io.region import place_arenas
 from ..io.video import VIDEO_SUFFIXES, read_header
 from ..metrics.frames import by_video
 from ..metrics.protocols import choose_split, truth_of
@@ -37,7 +39,7 @@ from .gradcam import NoActivation, filmed, plot_detection_cam
 from .page import render
 from .player import judge, link_to, timeline
 from .scores import scored
-from .timeline import plot_region
+from .timeline import plot_regions
 
 # %% ../../nbs/viz/report.ipynb #e30cfba0
 def _choose(
@@ -73,52 +75,37 @@ def _choose(
         renamed.doubts = [(names[video], start, end) for video, start, end in given.doubts if video in names]
     return renamed, chosen, kept
 
-# %% ../../nbs/viz/report.ipynb #b10bfc85
-@dataclass
-class _Scans(Scan):
-    "A scan that goes on past an input that cannot be read."
+# %% ../../nbs/viz/report.ipynb #c7c0a9c4
+def _pictures(scans: Scan, most: int) -> dict[str, Any]:
+    "The regions that the run looks at, and Grad-CAM of each class's surest bout in the first videos."
+    detector, paths = scans.batch.detector, video_files(scans.batch.inputs[0])
+    if not (views := [view for view in scans.bouts if recording_of(view) in paths][:most]):
+        return {}
+    first, frontend = paths[recording_of(views[0])], filmed(detector)
+    if arenas := place_arenas(scans.batch.reading.arenas, {first: read_header(first)[:2]}) or frontend.arenas:
+        return {"region": f"the arenas {listing(arenas)}", "scene": plot_regions(first, arenas)}
+    pictures, features = dict[str, Any](), cache(lambda path: detector.features(Source(path)))
+    bouts = join({view: scans.bouts[view] for view in views})
+    surest = bouts.sort_values("score").drop_duplicates("label", keep="last")[::-1][:6].itertuples()
+    with suppress(NoActivation):
+        shown = [(paths[recording_of(row.video)], row) for row in surest]
+        pictures["cams"] = [plot_detection_cam(detector, path, row, features(path)) for path, row in shown]
+    if region := frontend.view.region:
+        pictures |= {"region": region, "scene": plot_regions(first, {"": region})}
+    return pictures
 
-    most: int = 30  # Videos to draw
-    features: dict[str, Features] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
-
-    def add(self, name: str) -> Features | None:
-        try:
-            features = super().add(name)
-        except InputError as error:
-            self.failures.append(str(error))
-            return None
-        if features and len(self.features) < self.most and video_files({name: self.sources[name]}):
-            self.features[name] = features
-        return features
-
-    def pictures(self) -> dict[str, Any]:
-        "Grad-CAM of each class's surest bout, and the region that the run looks at."
-        if not self.features:
-            return {}
-        paths, pictures = video_files(self.sources), dict[str, Any]()
-        bouts = pd.concat([self.bouts[name].assign(video=name) for name in self.features])
-        surest = bouts.sort_values("score").drop_duplicates("label", keep="last")[::-1][:6].itertuples()
-        with suppress(NoActivation):
-            pictures["cams"] = [
-                plot_detection_cam(self.detector, paths[row.video], row, self.features[row.video]) for row in surest
-            ]
-        if region := filmed(self.detector).view.region:
-            pictures |= {"region": region, "scene": plot_region(paths[next(iter(self.features))], region)}
-        return pictures
-
-# %% ../../nbs/viz/report.ipynb #5451d55e
-def _fold_bouts(scans: _Scans, folds: HeldOut) -> pd.DataFrame:
+# %% ../../nbs/viz/report.ipynb #d5281296
+def _fold_bouts(scans: Scan, folds: HeldOut, most: int) -> pd.DataFrame:
     "The out-of-fold bouts. Where a drawn video was not labelled, the run's own model speaks."
-    names, partial, tables = match_names(folds.videos, scans.sources), set(folds.labels.marks["video"]), [folds.bouts]
-    for video in folds.videos[: scans.most]:
-        if video in partial and video in names and (names[video] in scans.bouts or scans.add(names[video])):
-            own = scans.bouts[names[video]].assign(video=video)
-            tables.append(cut_to({video: complement(folds.watched[video])}, own))
+    partial, tables = [view for view in folds.videos[:most] if view in set(folds.labels.marks["video"])], [folds.bouts]
+    names = match_names(set(map(recording_of, partial)), scans.batch.sources)
+    scans.add(sorted(set(names.values()) - set(map(recording_of, scans.bouts))))
+    for view, name in match_names(partial, scans.bouts).items():
+        tables.append(cut_to({view: complement(folds.watched[view])}, scans.bouts[name].assign(video=view)))
     return pd.concat(tables, ignore_index=True)
 
 
-def _timelines(scans: _Scans, results: HeldOut, bars: pd.DataFrame, part: str) -> list[dict[str, Any]]:
+def _timelines(scans: Scan, results: HeldOut, bars: pd.DataFrame, part: str) -> list[dict[str, Any]]:
     rows, names, drawn = by_video(bars), match_names(results.videos, scans.findings), []
     for video in results.videos:
         spans = results.watched[video]
@@ -127,22 +114,23 @@ def _timelines(scans: _Scans, results: HeldOut, bars: pd.DataFrame, part: str) -
         drawn.append(own | {"part": part, "is_scored": len(spans) > 0})
     return drawn
 
-# %% ../../nbs/viz/report.ipynb #e457dd9a
-def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: str) -> dict[str, Any]:
+# %% ../../nbs/viz/report.ipynb #25a84cb5
+def _parts(scans: Scan, held: HeldOut | None, folds: HeldOut | None, split: str, most: int) -> dict[str, Any]:
     parts, made, sections, drawn, notes = [], [], {}, [], []
     if held:
-        made.append(f"{counted(len(held.bouts), 'detection')} in {counted(len(held.videos), f'{split} video')}")
+        made.append(
+            f"{counted(len(held.bouts), 'detection')} in {counted(count_recordings(held.videos), f'{split} video')}"
+        )
         parts.append((f"{split.capitalize()} videos", held, held.bouts, "This scores the run's own model."))
     if folds:
-        made.append(
-            f"{counted(len(folds.bouts), 'detection')} in {counted(len(folds.videos), 'cross-validated video')}"
-        )
+        videos = counted(count_recordings(folds.videos), "cross-validated video")
+        made.append(f"{counted(len(folds.bouts), 'detection')} in {videos}")
         about = "Each stretch was detected by a model that had not learned from it."
-        parts.append(("Cross-validation", folds, _fold_bouts(scans, folds), about))
+        parts.append(("Cross-validation", folds, _fold_bouts(scans, folds, most), about))
     for title, results, bouts, about in parts:
         bars = judge(truth_of(results.labels, results.videos), bouts, results.watched)
         if bars["kind"].isin(["labelled", "missed"]).any():
-            sections[title] = scored(results, bars, scans.detector.classes) | {"about": about}
+            sections[title] = scored(results, bars, scans.batch.detector.classes) | {"about": about}
         drawn += _timelines(scans, results, bars, title)
         notes += results.caveats["notes"]
     for note in notes:
@@ -151,17 +139,17 @@ def _parts(scans: _Scans, held: HeldOut | None, folds: HeldOut | None, split: st
     if split in ("train", "all"):
         notes.append("These include videos that the run trained on, so the scores flatter it.")
     drawn.sort(key=lambda own: not own["is_scored"])
-    return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | scans.pictures()
+    return {"made": made, "notes": notes, "sections": sections, "timelines": drawn} | _pictures(scans, most)
 
 
 def _link(timelines: list[dict[str, Any]], files: dict[str, Path], page: Path) -> None:
-    names = match_names([own["name"] for own in timelines], files)
-    for own in (own for own in timelines if own["name"] in names):
-        own["link"] = link_to(video := files[names[own["name"]]], page)
+    names = match_names({recording_of(own["name"]) for own in timelines}, files)
+    for own in (own for own in timelines if recording_of(own["name"]) in names):
+        own["link"] = link_to(video := files[names[recording_of(own["name"])]], page)
         with suppress(InputError):  # the page says so if it cannot be played
             own["rate"] = read_header(video).frame_rate
 
-# %% ../../nbs/viz/report.ipynb #8cf640ff
+# %% ../../nbs/viz/report.ipynb #fdcf6c0e
 @on_device
 def report(
     run: str | Path,
@@ -177,14 +165,13 @@ def report(
     videos: Paths | None = None,  # To play, if the inputs are features or poses
     *,
     device: Device = None,
-    **own: Any,  # With `model`, any code of yours that `Detector.load` needs
+    **own: Any,  # For `open_batch`: `arenas`, `with_inputs`, and with `model` any code of yours
 ) -> list[str]:
     "Write the page, and return a message for each input that could not be read."
     claim([Path(out)], overwrite, suffixes=[".html", ".htm"])
-    detector, config = Detector.load(run, model=model, **own), RunConfig.read(run, "detector")
-    sources = find_inputs(inputs, suffixes=detector.frontend.suffixes)
-    scans = _Scans(detector, sources, rate, most=most_videos)
-    files = by_stem(find_files(videos or [], VIDEO_SUFFIXES)) | video_files(sources)
+    batch, config = open_batch(run, inputs, rate, model=model, **own), RunConfig.read(run, "detector")
+    sources, scans = batch.sources, Scan(batch)
+    files = by_stem(find_files(videos or [], VIDEO_SUFFIXES)) | video_files(batch.filmed)
     folds = out_of_fold(run) if split == OUT_OF_FOLD or (not split and config.folds) else None
     truth, split, names = _choose(Path(run), sources, labels, split, options, rate)
     if not names and not folds:
@@ -192,10 +179,10 @@ def report(
             f"The inputs have no {split.replace('unlabelled', 'new')} video that the run did not train on. See --split."
         )
     if held := scans.held_out(truth, names, config.preset, options.watched if options else None):
-        held.watched.update(dict.fromkeys(set(held.videos) - set(truth.videos()), np.zeros((0, 2))))
+        held.watched.update(dict.fromkeys(set(held.videos) - set(held.labels.videos()), np.zeros((0, 2))))
     elif not folds:
         return scans.failures
-    parts = _parts(scans, held, folds, split)
+    parts = _parts(scans, held, folds, split, most_videos)
     _link(parts["timelines"], files, Path(out))
     write_output(out, render("report", run=Path(run).resolve().name, most=most_videos, **parts), overwrite)
     log.info(f"Wrote {out}.")

@@ -37,7 +37,7 @@ def verdict(actions: int, found: int, false: int) -> tuple[str, str]:
     share = found / max(actions, found + false)  # the lower of recall and precision
     return ("Good", "good") if share >= 0.8 else ("Fair", "fair") if share >= 0.5 else ("Poor", "poor")
 
-# %% ../../nbs/viz/scores.ipynb #cdf7ae0c
+# %% ../../nbs/viz/scores.ipynb #72ebf9c8
 def _confusions(matrix: pd.DataFrame) -> pd.DataFrame:
     pairs = matrix.stack().rename_axis(["true", "found"]).rename("seconds").reset_index()
     pairs["percent"] = 100 * pairs["seconds"] / pairs["true"].map(matrix.sum(axis=1))
@@ -65,7 +65,7 @@ def scored(results: HeldOut, bars: pd.DataFrame, classes: Sequence[str]) -> dict
     table = table.join(pd.DataFrame(columns, tallies.classes)).fillna({"labelled": 0, "detected": 0})
     return estimates | {
         "table": table.assign(AP=segment_ap(*watched_only(truth, found, watched)).mean(axis=1)),
-        "units": len(tallies.seconds),
+        "units": int(tallies.units.max()) + 1,
         "unit": "video" if len(tallies.seconds) == len(watched) else "stretch of time",
         "minutes": tallies.seconds.sum() / 60,
         "unscored": (bars["kind"] == "detected").sum(),

@@ -6,11 +6,12 @@
 __all__ = ['DETECTED', 'PICKED', 'digest', 'Stamp', 'read_stamp', 'as_draft', 'drop_untouched', 'records_of', 'record_picks',
            'mark_picked']
 
-# %% ../../../nbs/io/labels/drafts.ipynb #c0584210
+# %% ../../../nbs/io/labels/drafts.ipynb #cb691043
 import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,18 +19,20 @@ import pandas as pd
 
 from ...core.errors import listing, reading
 from ...core.files import unguard, write_table
+from .subjects import view_name
 from .table import WATCHED, Labels, Row, as_marks
 from ..names import match_names, name_key
 
-# %% ../../../nbs/io/labels/drafts.ipynb #493ebdec
+# %% ../../../nbs/io/labels/drafts.ipynb #f1474305
 DETECTED = "Detected by a model"
 _LEAD = f"{DETECTED}. Keep this for tcm: "
 
 
 def digest(rows: pd.DataFrame) -> str:
-    "A short text that depends only on the `label`, `start` and `end` of the rows, in any order."
+    "A short text that depends only on the `label`, `start`, `end` and any `subject` of the rows, in any order."
     milliseconds = (1000 * rows[["start", "end"]].astype(float)).round().to_numpy().tolist()
-    actions = sorted(zip(map(name_key, rows["label"]), milliseconds))
+    names = map(view_name, rows["label"], rows.get("subject", repeat("")))
+    actions = sorted(zip(map(name_key, names), milliseconds))
     return hashlib.sha256(json.dumps(actions).encode()).hexdigest()[:16]
 
 

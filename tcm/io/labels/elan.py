@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_elan', 'decide_classes']
 
-# %% ../../../nbs/io/labels/elan.ipynb #1a88f6cb
+# %% ../../../nbs/io/labels/elan.ipynb #892a334c
 import json
 import re
 from collections import defaultdict
@@ -23,6 +23,7 @@ from ...core.errors import InputError, Problem, check_limit, listing
 from ...core.outputs import is_ours
 from .drafts import Stamp, as_draft, read_stamp
 from .source import Source
+from .subjects import SEPARATOR
 from .table import MARKS, Labels, Row, as_marks, as_table
 from ..names import match_names, name_key
 from ..sheets import Noted, unknown_format
@@ -74,7 +75,7 @@ def _spans(path: Path, root: Any) -> dict[Any, Sequence[float]]:
             spans.update(zip(siblings, pairwise(np.linspace(start, end, len(siblings) + 1))))
     return spans
 
-# %% ../../../nbs/io/labels/elan.ipynb #b32d1c41
+# %% ../../../nbs/io/labels/elan.ipynb #2b6dfb17
 def _video(url: str, known: Collection[str], encoded: bool) -> str:
     "The file's name in a media URL. `encoded` says that its writer is known to encode them."
     name = url.rpartition("/")[2]
@@ -93,14 +94,14 @@ def _rows(source: Source, root: Any, encoded: bool) -> Iterator[Row]:
     spans = _spans(source.path, root)
     yield Row(source.name, video)
     for tier in root.iter("TIER"):
-        title = tier.get("TIER_ID")
+        title, _, named = tier.get("TIER_ID").partition(SEPARATOR)  # as we write a subject's tiers
         signed = re.search(r"(?i)rater|coder|annotator|observer", title)
         annotator = tier.get("ANNOTATOR") or (title if signed else "")
         for item in tier.findall("ANNOTATION/*"):
             start, end = ((time + origin) / 1000 for time in spans[item])
             where = f"{source.name} annotation {item.get('ANNOTATION_ID')}"
             text = item.findtext("ANNOTATION_VALUE", "").strip()
-            subject = tier.get("PARTICIPANT", "")
+            subject = tier.get("PARTICIPANT") or named
             yield Row(where, video, text, start, end, subject=subject, observation=annotator, tier=title)
 
 # %% ../../../nbs/io/labels/elan.ipynb #2ab01446
@@ -154,7 +155,7 @@ def _read_draft(source: Source, root: Any, table: pd.DataFrame, stamp: Stamp) ->
         draft.note(source.name, message)
     return draft
 
-# %% ../../../nbs/io/labels/elan.ipynb #5bbb8c6a
+# %% ../../../nbs/io/labels/elan.ipynb #d50358d3
 def _stamp(root: Any) -> Stamp | None:
     stamp = read_stamp(root.findtext("HEADER/PROPERTY[@NAME='tcm']", ""))
     if stamp or root.get("AUTHOR") != "tcm":
@@ -169,7 +170,7 @@ def read_elan(source: Source) -> Labels:
     wanted = source.options.tiers
     check_limit(path, "bytes in a table", path.stat().st_size)
     root = ElementTree.parse(path).getroot()
-    titles = [tier.attrib["TIER_ID"] for tier in root.iter("TIER")]
+    titles = [tier.attrib["TIER_ID"].partition(SEPARATOR)[0] for tier in root.iter("TIER")]
     if root.tag != "ANNOTATION_DOCUMENT" and not titles:
         raise unknown_format(path, "XML of another kind")
     if missing := [title for title in wanted if title not in titles]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #a9431257
+# %% ../../../nbs/io/labels/validation.ipynb #8488280c
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,10 +15,10 @@ import numpy as np
 
 from ...core.errors import check_limit, listing
 from .drafts import drop_untouched, records_of
-from .raters import choose_rater, note_doubles, note_subjects
+from .raters import choose_rater, note_doubles
 from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks, is_background
 from .watched import cut_to, marked_spans
-from ..names import match_names, name_key, tidy_name, video_name
+from ..names import match_names, name_key, one_spelling, tidy_name, video_name
 from ..splits import SPLITS
 
 # %% ../../../nbs/io/labels/validation.ipynb #c5e6ce3c
@@ -118,7 +118,7 @@ def _widen_points(labels: Labels, length: float | None) -> None:
     table.loc[point, "start"] = (table["start"] - length / 2).clip(lower=0)
     table.loc[point, "end"] = table["start"] + length
 
-# %% ../../../nbs/io/labels/validation.ipynb #3427fa95
+# %% ../../../nbs/io/labels/validation.ipynb #fa91eb56
 def _drop_broken(labels: Labels) -> None:
     table = labels.table
     length = table["end"] - table["start"]
@@ -129,7 +129,8 @@ def _drop_broken(labels: Labels) -> None:
     labels.report(table["start"] < 0, "the segment starts before its video, and is clipped for training.")
     table.loc[(length <= 0) | repeated, ["label", "start", "end"]] = ["", np.nan, np.nan]  # its video is still watched
     named = table["label"] != ""
-    labels.table = table[named | ~(labels.anywhere(named) | table["video"].duplicated())]
+    said = labels.anywhere(named, "subject") | (labels.anywhere(named) & (table["subject"] == ""))
+    labels.table = table[named | ~(said | table.duplicated(["video", "subject"]))]
 
 
 def _join_tables(labels: Labels) -> None:
@@ -143,18 +144,20 @@ def _join_tables(labels: Labels) -> None:
 
 
 def _drop_unwatched(labels: Labels) -> None:
-    if watched := marked_spans(labels.table):
-        timed = labels.segments.dropna(subset=["start", "end"])
-        outside = timed["where"].drop(cut_to(watched, timed).index)
+    timed, marks = labels.segments.dropna(subset=["start", "end"]), labels.marks
+    for subject, own in timed.groupby(timed["subject"].where(timed["subject"].isin(marks["subject"]), "")):
+        watched = marked_spans(marks[marks["subject"].isin(["", subject])])
+        outside = own["where"].drop(cut_to(watched, own).index)
         labels.note(outside, "dropped, because it lies outside the [watched] rows, or inside an [ignore] row.")
         labels.table = labels.table.drop(outside.index)
 
-# %% ../../../nbs/io/labels/validation.ipynb #200d125d
+# %% ../../../nbs/io/labels/validation.ipynb #0ed29329
 def validate(labels: Labels, options: LabelOptions, known: Iterable[str] = (), as_results: bool = False) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
     if not labels.table.empty:
         _tidy_videos(labels, known)
         _tidy_classes(labels)
+        labels.table["subject"] = one_spelling(labels.table["subject"])
         drop_untouched(labels, as_results)
     if labels.table.empty:
         return labels
@@ -172,7 +175,6 @@ def validate(labels: Labels, options: LabelOptions, known: Iterable[str] = (), a
     _join_tables(labels)
     _drop_unwatched(labels)
     _note_odd_classes(labels)
-    note_subjects(labels)
     note_doubles(labels)
     return labels
 

@@ -6,8 +6,9 @@
 __all__ = ['Spans', 'Watched', 'union', 'complement', 'intersection', 'seconds_in', 'contains', 'marked_spans', 'known_lengths',
            'within', 'cut_to']
 
-# %% ../../../nbs/io/labels/watched.ipynb #58847ce5
+# %% ../../../nbs/io/labels/watched.ipynb #7ff76fbc
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -44,17 +45,23 @@ def contains(spans: Spans, times: np.ndarray) -> np.ndarray:
     "Whether each of the `times` lies in a span."
     return np.searchsorted(spans.ravel(), times, side="right") % 2 == 1
 
-# %% ../../../nbs/io/labels/watched.ipynb #7426aa62
+# %% ../../../nbs/io/labels/watched.ipynb #c9fcabb1
 Watched = Mapping[str, Spans]  # By video. One that is not in it was watched throughout
+
+
+def _left_by(marks: pd.DataFrame) -> Spans:
+    kept, ignored = (union(marks.loc[marks["label"] == mark, ["start", "end"]]) for mark in (WATCHED, IGNORE))
+    return intersection(kept if len(kept) else np.array([[0, np.inf]]), complement(ignored))
 
 
 def marked_spans(table: pd.DataFrame) -> dict[str, Spans]:
     "The watched time of each video that has marks."
-    marks = table[table["label"].isin(MARKS)]
+    marks = table[table["label"].isin(MARKS)].reindex(columns=["video", "label", "start", "end", "subject"])
+    marks = marks.astype({"subject": str}).fillna({"start": 0, "end": np.inf, "subject": ""})
     watched = {}
-    for video, rows in marks.fillna({"start": 0, "end": np.inf}).groupby("video"):
-        kept, ignored = (union(rows.loc[rows["label"] == mark, ["start", "end"]]) for mark in (WATCHED, IGNORE))
-        watched[video] = intersection(kept if len(kept) else np.array([[0, np.inf]]), complement(ignored))
+    for video, rows in marks.groupby("video"):
+        subjects = set(rows["subject"]) - {""} or {""}
+        watched[video] = reduce(intersection, (_left_by(rows[rows["subject"].isin(["", own])]) for own in subjects))
     return watched
 
 
