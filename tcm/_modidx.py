@@ -911,6 +911,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'tcm.inference.finding._support': ('inference/finding.html#_support', 'tcm/inference/finding.py'),
                                        'tcm.inference.finding.check_lengths': ( 'inference/finding.html#check_lengths',
                                                                                 'tcm/inference/finding.py'),
+                                       'tcm.inference.finding.check_subjects': ( 'inference/finding.html#check_subjects',
+                                                                                 'tcm/inference/finding.py'),
                                        'tcm.inference.finding.combine': ('inference/finding.html#combine', 'tcm/inference/finding.py'),
                                        'tcm.inference.finding.join': ('inference/finding.html#join', 'tcm/inference/finding.py')},
             'tcm.inference.frame_scores': { 'tcm.inference.frame_scores.anchor_support': ( 'inference/frame_scores.html#anchor_support',

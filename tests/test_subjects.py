@@ -111,6 +111,22 @@ def test_a_name_that_matches_nothing(tcm, cages, tmp_path):
     assert "subject" not in package.Detector.load(tmp_path / "run").detect(cages / "tracks/test00.csv")
 
 
+def test_totals_take_their_animals_from_the_tracks(cages):
+    inputs = {"pair": cages / "tracks/test00.csv", "three": cages / "three/tracks/test00.csv"}
+    rows = [("pair", "chase", 1, 3, "white"), ("pair", "fight", 5, 6, ""), ("three", "chase", 1, 5, "Ash")]
+    labels = pd.DataFrame(rows, columns=COLUMNS)
+    table = package.summarise(labels, inputs, rate=10, options=LabelOptions(watched="all"))
+    seconds = table.set_index(["subject", "label"])["total_seconds"]
+    assert len(seconds) == 10 and seconds[seconds > 0].to_dict() == {
+        ("Black", "fight"): 1,
+        ("White", "chase"): 2,
+        ("White", "fight"): 1,
+        ("Ash", "chase"): 4,
+    }
+    with pytest.raises(InputError, match="no subject Asch in three"):
+        package.summarise(labels.replace("Ash", "Asch"), inputs, rate=10)
+
+
 def test_marks_and_silence_belong_to_one_subject(cages, caplog):
     labels = pd.read_csv(cages / "labels.csv").query("video in ['train00', 'train01']")
     mark = pd.DataFrame([("train00", "[watched]", 0, 50, "white", "train")], columns=[*COLUMNS, "split"])

@@ -105,7 +105,7 @@ def rate_table(rates: dict[str, Rates], classes: list[str], is_corrected: bool) 
     tables = [_rows(" - ".join(names), [rates[name] for name in names], classes, is_corrected) for names in chosen]
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/analysis/compare.ipynb #7d2b4d82
+# %% ../../nbs/analysis/compare.ipynb #ec60c147
 def _read(found: Table, options: LabelOptions) -> Results:
     results = read_results(found, LabelOptions(encoding=options.encoding))
     if results is None or not results.records or not set(results.found["video"]) <= set(results.records):
@@ -148,7 +148,7 @@ def _notes(table: pd.DataFrame, plan: pd.DataFrame, check: Check | None) -> list
             f"The check has no {listing(unscored)}, though the model finds plenty. Was that scored? It gets no figure."
         )
     if shared := int((plan.groupby("unit")["group"].nunique() > 1).sum()):
-        notes.append(f"Paired: {shared} of the units are in several groups. If they only share a number, rename them.")
+        notes.append(f"Paired: {shared} of the units are in several groups. Unrelated ones need different names.")
     if rare := sorted(set(table["label"][table["caveat"].str.contains("rare")])):
         notes.append(f"Too rare for an honest interval, in some rows or all: {listing(rare, 20)}.")
     return notes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merge_views', 'Batch', 'on_scale_of', 'as_results']
 
-# %% ../../nbs/inference/batch.ipynb #3c07b714
+# %% ../../nbs/inference/batch.ipynb #a2e13725
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from ..core.errors import InputError, listing
 from ..core.files import as_paths
 from ..features import Features
 from ..frontends.base import VideoFrontend
-from .finding import Finding, check_lengths, combine, join
+from .finding import Finding, check_lengths, check_subjects, combine, join
 from ..io.feature_files import Source
 from ..io.inputs import Inputs, Reading, as_inputs, find_inputs, video_files
 from ..io.labels.subjects import casts_in, from_views, recording_of, view_name
@@ -133,7 +133,7 @@ class Batch:
         findings = local_map(lambda name: self.look(name, *how), list(self.sources), "Detecting")
         return {view: finding for own in findings for view, finding in own.items()}
 
-# %% ../../nbs/inference/batch.ipynb #1fdc5383
+# %% ../../nbs/inference/batch.ipynb #4905caaf
 def on_scale_of(first: "Detector", own: Any, finding: Finding) -> Finding:
     "The `finding` of a detector, with scores that mean for the `first` one's thresholds what they did for its `own`."
     found = levelled(levelled(finding.found, own.factors), first.factors, power=1)
@@ -157,6 +157,7 @@ def _from_several(
         }
         for member, views in zip([detector, *detector.companions], inputs)
     ]
+    check_subjects(name, found, detector.threshold)
     merged = merge_views(found, detector.decoding.sigma)
     if "" in merged and detector.tells_subjects:
         raise InputError(f"{name} lacks the input that tells its subjects apart. See --with.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Account', 'subjects_by_video', 'results_totals', 'summarise']
 
-# %% ../../nbs/inference/summarise.ipynb #3fb76542
+# %% ../../nbs/inference/summarise.ipynb #cb9d2c91
 import math
 from dataclasses import replace
 from itertools import product
@@ -23,7 +23,7 @@ from ..io.dataset import is_run, look_through, read_truth
 from ..io.feature_files import Source
 from ..io.inputs import Inputs, Layout, Reading, find_inputs
 from ..io.labels.read import name_of
-from ..io.labels.subjects import as_views, from_views, merge_overlaps, recording_of
+from ..io.labels.subjects import as_views, from_views, merge_overlaps, name_faults, recording_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
@@ -31,10 +31,11 @@ from ..io.labels.watched import Spans, intersection, known_lengths, marked_spans
 from ..io.names import as_names, match_names, one_spelling
 from ..io.result_files import read_results
 from ..io.results import Record, Records, Results, record_notes, record_path, view_records
+from ..io.views import find_animals
 from ..metrics.segments import is_long_list
 from ..metrics.totals import totals
 
-# %% ../../nbs/inference/summarise.ipynb #e48684f9
+# %% ../../nbs/inference/summarise.ipynb #ea44663d
 class Account(NamedTuple):
     "What happened in some videos, and how much of them was looked at."
 
@@ -43,10 +44,17 @@ class Account(NamedTuple):
 
 
 def _read_inputs(labels: Labels, sources: dict[str, Source], reading: Reading) -> Records:
-    "The length and the missing footage of each labelled video, if any inputs were given."
+    "The length, the missing footage and the animals of each labelled video, if any inputs were given."
     if sources and (absent := sorted(set(labels.videos()) - set(sources))):
         raise InputError(f"There is no file for {listing(absent)} among the inputs.")
-    return look_through({name: sources[name] for name in labels.videos() if sources}, labels, Layout(), reading).records
+    sources = {name: sources[name] for name in labels.videos() if sources}
+    views = find_animals(Labels(labels.table), sources)  # on a copy, since a total merges no subjects
+    labels.problems += name_faults(labels, {name: list(own) for name, own in views.items()})
+    firsts = {name: next(iter(own.values())) for name, own in views.items()}
+    records = look_through(sources | firsts, labels, Layout(), reading).records
+    for name in views.keys() & records.keys():
+        records[name].subjects = dict.fromkeys(views[name], records[name].missing)
+    return records
 
 # %% ../../nbs/inference/summarise.ipynb #ccf66ba1
 def _of_labels(
@@ -106,7 +114,7 @@ def subjects_by_video(rows: pd.DataFrame, videos: list[str]) -> dict[str, list[s
         present[video] = sorted(own | everyone if everyone in casts else own) or [""]
     return present
 
-# %% ../../nbs/inference/summarise.ipynb #41145cfd
+# %% ../../nbs/inference/summarise.ipynb #1fea0249
 def _observed(account: Account) -> tuple[dict[str, Spans], list[str]]:
     "The time that each video's marks leave, and the videos that are only assumed to end with their last row."
     labels, records = account
@@ -119,19 +127,20 @@ def _observed(account: Account) -> tuple[dict[str, Spans], list[str]]:
 _NOBODY = "(no subject)"
 
 
-def _by_view(account: Account) -> Account:
-    "The account with each subject as a video, if it has any."
+def _by_view(account: Account, answer: str | None) -> Account:
+    "The account with each subject as a video, if it has any. `answer` is `--watched`."
     (labels, records), table = account, account.labels.table
     if (table["subject"] == "").all() and not any(record.subjects for record in records.values()):
         return account
-    subjects = table["subject"].mask((table["subject"] == "") & table.index.isin(labels.segments.index), _NOBODY)
+    has_subjects = table["label"].isin(labels.segments.query("subject != ''")["label"])
+    subjects = table["subject"].mask((table["subject"] == "") & has_subjects, _NOBODY)
     table = table.assign(subject=one_spelling(subjects))
     named = table[table["subject"] != ""]
     casts = subjects_by_video(named.replace({"subject": {_NOBODY: ""}}), [*labels.videos(), *records])
     casts = {video: [name or _NOBODY for name in cast] for video, cast in casts.items()}
     for video in (video for video, record in records.items() if record.subjects):
         casts[video] = as_names([*records[video].subjects, *named["subject"][named["video"] == video]])
-    return Account(as_views(replace(labels, table=table), casts, "all"), view_records(records, casts))
+    return Account(as_views(replace(labels, table=table), casts, answer), view_records(records, casts))
 
 
 def _grid(account: Account, videos: list[str]) -> pd.DataFrame:
@@ -177,7 +186,7 @@ def results_totals(results: Results) -> pd.DataFrame:
     "The totals of results that are at hand."
     return _totals(_of_results(results, {}, Reading()), math.inf)
 
-# %% ../../nbs/inference/summarise.ipynb #fb20c272
+# %% ../../nbs/inference/summarise.ipynb #cde660f9
 def summarise(
     given: str | Path | pd.DataFrame,  # Labels in any format, results, or a folder of either
     inputs: Inputs | None = None,
@@ -209,7 +218,7 @@ def summarise(
         raise InputError(f"{name_of(given)} is the long ranked list, which cannot be added up. Detect without --all.")
     else:
         account = _of_results(results, sources, reading)
-    views = _totals(_by_view(account), bin_seconds or math.inf)
+    views = _totals(_by_view(account, options.watched if results is None else "all"), bin_seconds or math.inf)
     table = _with_subjects(views)
     rounded = table.round(3)
     if sheet is not None:

@@ -62,7 +62,7 @@ def _repeating(sheet: Sheet, video: pd.Series) -> list[str]:
     shared = {n: video.groupby(_texts(sheet, n)).nunique().drop("", errors="ignore") for n in places}
     return [sheet.header[position] for position, counts in shared.items() if (counts > 1).any()]
 
-# %% ../../nbs/io/animals.ipynb #a5629138
+# %% ../../nbs/io/animals.ipynb #cae239d0
 def read_animals(
     given: str | Path | pd.DataFrame, videos: Sequence[str], columns: Sequence[str] = (), encoding: str | None = None
 ) -> Animals:
@@ -91,7 +91,8 @@ def read_animals(
     table = table[~pd.concat([table, video], axis=1, ignore_index=True).duplicated()]
     if (twice := video[table.index].duplicated(keep=False)).any():
         raise InputError(
-            f"{sheet.name} rows {listing(table.index[twice])} disagree about one recording. Keep one row for each."
+            f"{sheet.name} rows {listing(table.index[twice])} disagree about one recording. Keep one row for each. "
+            "A row for each subject needs results that name those subjects."
         )
     table = table.set_axis(video[table.index].rename("video"))
     if not casts_in(video):  # each row speaks for all the subjects of its recording

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Crop', 'Boxes', 'Region', 'parse_crop', 'place_crop', 'parse_arenas', 'place_arenas']
 
-# %% ../../nbs/io/region.ipynb #2ae798d4
+# %% ../../nbs/io/region.ipynb #c6ee5190
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator
 
-from ..core.errors import InputError
+from ..core.errors import InputError, listing
 from .names import as_names
 
 # %% ../../nbs/io/region.ipynb #167ec102
@@ -71,7 +71,7 @@ def place_crop(crop: Any, sizes: Mapping[Any, tuple[int, int]], option: str = "-
         raise InputError(f"{option} is X,Y,W,H, and needs a width and a height of at least 4 pixels.")
     return region
 
-# %% ../../nbs/io/region.ipynb #6a44a3aa
+# %% ../../nbs/io/region.ipynb #69bf69da
 Boxes = Mapping[str, tuple[int, int, int, int]]  # X, Y, W and H, by name
 
 
@@ -81,12 +81,13 @@ def parse_arenas(given: Mapping[str, Any] | Iterable[str] | None) -> Boxes:
     pairs = list(given.items()) if isinstance(given, Mapping) else [text.partition("=")[::2] for text in texts]
     names = as_names(str(name) for name, _ in pairs)
     if len(names) < len(pairs) or any(re.search(r"[/\\»]", name) for name in names):
-        raise InputError("--arena takes NAME=X,Y,W,H. Each needs a name of its own, with no slash in it.")
+        written = ", ".join(str(name) for name, _ in pairs)
+        raise InputError(f"--arena takes NAME=X,Y,W,H. Each needs a name of its own, with no slash in it: {written}.")
     # `full` is a crop, and no box.
-    return {
-        name: parse_crop([box] if isinstance(box, str) else box, f"--arena {name}=")
-        for name, (_, box) in zip(names, pairs)
-    }
+    boxes = [parse_crop([box] if isinstance(box, str) else box, f"--arena {name}=") for name, box in pairs]
+    if twins := [name for name, box in zip(names, boxes) if boxes.count(box) > 1]:
+        raise InputError(f"The arenas {listing(twins)} have the same box.")
+    return dict(zip(names, boxes))
 
 
 def place_arenas(boxes: Boxes, sizes: Mapping[Any, tuple[int, int]]) -> dict[str, Any]:

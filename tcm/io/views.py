@@ -85,7 +85,7 @@ def animal_views(source: Source, read: Callable[[], Stored] | None = None) -> di
     read = read or source.read
     return {name: SubjectView.of(source, lambda name=name: focal_first(read(), name)) for name in animals_in(read())}  # type: ignore[misc]
 
-# %% ../../nbs/io/views.ipynb #40798042
+# %% ../../nbs/io/views.ipynb #8a0fe04e
 def find_animals(labels: Labels, sources: Mapping[str, Source], required: bool = False) -> dict[str, dict[str, Source]]:
     "The views of each source, by subject. Unless they are `required`, none if the labels name no animal."
     rows, views = labels.table[labels.table["subject"] != ""], {}
@@ -99,5 +99,5 @@ def find_animals(labels: Labels, sources: Mapping[str, Source], required: bool =
     if animals or (rows.groupby("video")["subject"].nunique() > 1).any():
         fix = f"name them as the tracks do: {listing(animals, 30)}" if animals else "give poses, or an --arena for each"
         message = f"the subjects {listing(rows['subject'].unique())} are merged. To tell them apart, {fix}."
-        labels.note(rows["where"].iloc[0], message)
+        labels.note("In this input", message)
     return {}

@@ -79,7 +79,7 @@ def watched_only(truth: pd.DataFrame, found: pd.DataFrame, watched: Watched) -> 
     mostly_inside = parts["end"] - parts["start"] >= parts.pop("length") / 2
     return truth, parts[mostly_inside | _overlaps(truth, parts, ["video", "label"])]
 
-# %% ../../nbs/metrics/protocols.ipynb #35ae98b3
+# %% ../../nbs/metrics/protocols.ipynb #6da6bb19
 def _class_names(found: Collection[str], labels: Labels) -> dict[str, str]:
     "The labels' spelling of each class name that was `found`."
     known = labels.segments["label"].unique()
@@ -99,7 +99,8 @@ def _as_labelled(labels: Labels, found: pd.DataFrame, videos: list[str], rules: 
     inside = found["video"].isin(videos)
     if len(strays := found["video"][~inside]):
         fate = "Counted as false" if rules.strays_are_false else "Left out"
-        log.warning(f"{fate}: {counted(len(strays), 'detection')} on {counted(strays.nunique(), 'other video')}.")
+        others = counted(count_recordings(strays.unique()), "other video")
+        log.warning(f"{fate}: {counted(len(strays), 'detection')} on {others}.")
     if not rules.strays_are_false:
         found = found[inside]
     if rules.class_free:

@@ -200,7 +200,7 @@ def _train(learn: DetectorLearner, run: Run, folds: int | None, grouped: bool) -
     division = divide(learn.dataset, folds, grouped, learn.plan.earlier)
     return cross_validate(learn.dataset, learn.plan, division, run, lambda: fit(learn, run))
 
-# %% ../../nbs/train/detector.ipynb #9bbfab9d
+# %% ../../nbs/train/detector.ipynb #5a74ee7f
 @on_device
 def train_detector(
     inputs: Inputs,
@@ -227,6 +227,8 @@ def train_detector(
         run, shares = stack.enter_context(Run(out).claim(resume)), share_options([inputs, *others], given)
         if once(run.is_finished) and len(DetectorConfig.read(out, "detector").companions) != len(others):
             raise InputError(f"{out} cannot be resumed: it was trained with another number of --with.")
+        if settings.get("from_run") and Run(settings["from_run"]).companion(len(others) + 1).exists():
+            log.warning(f"{settings['from_run']} has more inputs than this run will. To keep them, pass --with.")
         learn, companions = detector_learner(inputs, labels, run=run, **shares[0]), {}
         for number, own in enumerate(others, start=1):
             place = stack.enter_context(Run(run.companion(number)).claim(resume=True))

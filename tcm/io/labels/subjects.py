@@ -95,7 +95,7 @@ def name_faults(labels: Labels, casts: Casts) -> list[Problem]:
         faults.note(places, f"it does not say who acts. Give it a subject: {listing(casts[video], 30)}.", True)
     return faults.problems
 
-# %% ../../../nbs/io/labels/subjects.ipynb #223bf2a2
+# %% ../../../nbs/io/labels/subjects.ipynb #ad89c1be
 def as_views(labels: Labels, casts: Casts, answer: str | None = None) -> Labels:
     "`labels`, with a view for each subject of the recordings in `casts`. `answer` is the user's `--watched`."
     table = labels.table
@@ -105,7 +105,8 @@ def as_views(labels: Labels, casts: Casts, answer: str | None = None) -> Labels:
     rows, firsts = spread(table, casts), table[table["video"].isin(list(casts))].drop_duplicates("video")
     blanks = spread(firsts.assign(label="", start=np.nan, end=np.nan, moment=np.nan, subject=""), casts)
     in_marked = blanks["video"].map(recording_of).isin(table["video"][table["label"] == WATCHED])
-    named = set(map(name_key, table["subject"].unique()))
+    shown = [name for stamp in labels.records.values() for name in stamp.get("subjects", ())]  # to who corrected them
+    named = set(map(name_key, [*table["subject"].unique(), *shown]))
     unnamed = ~blanks["subject"].map(name_key).isin(named) & (answer != "all" and named != {""})
     if unnamed.any():
         log.warning(

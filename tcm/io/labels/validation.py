@@ -151,13 +151,14 @@ def _drop_unwatched(labels: Labels) -> None:
         labels.note(outside, "dropped, because it lies outside the [watched] rows, or inside an [ignore] row.")
         labels.table = labels.table.drop(outside.index)
 
-# %% ../../../nbs/io/labels/validation.ipynb #0ed29329
+# %% ../../../nbs/io/labels/validation.ipynb #b25c9791
 def validate(labels: Labels, options: LabelOptions, known: Iterable[str] = (), as_results: bool = False) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
     if not labels.table.empty:
         _tidy_videos(labels, known)
         _tidy_classes(labels)
-        labels.table["subject"] = one_spelling(labels.table["subject"])
+        # pandas writes animal 1 as `1.0`, as soon as one row has none.
+        labels.table["subject"] = one_spelling(labels.table["subject"].str.replace(r"^(\d+)\.0$", r"\1", regex=True))
         drop_untouched(labels, as_results)
     if labels.table.empty:
         return labels
