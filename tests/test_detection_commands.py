@@ -164,6 +164,7 @@ def test_reviewed_videos_and_absent_classes(tcm, tmp_path):
     assert result["ap_by_class"] == {"missed": 0, "x": 50} and result["classes_without_truth"] == ["untested"]
 
 
+@pytest.mark.slow
 def test_raw_tracks_with_gaps_overlaps_and_background(tcm, tmp_path):
     "Two actions at once, in pixels with NaNs, stored channels first, beside a video where nothing happens."
     random, rows = np.random.default_rng(0), ["video,label,start,end,split", "v0,,,,train"]

@@ -66,6 +66,7 @@ def test_a_full_disk_at_every_write(tcm, command, tmp_path, monkeypatch):
         assert contents(tmp_path / str(allowed)) == contents(tmp_path / "whole"), allowed
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_usable_run_and_changed_data_is_refused(tcm, generated, tmp_path):
     data = shutil.copytree(generated, tmp_path / "data")
     command = [

@@ -42,6 +42,7 @@ def check_one_model_one_writer(first, second, run):
     return pd.read_csv(run / "history.csv").iloc[-1]
 
 
+@pytest.mark.slow
 def test_detector(two, tcm, generated, tmp_path):
     run, features = tmp_path / "run", generated / "features"
     seen = two(

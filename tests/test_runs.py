@@ -100,6 +100,7 @@ def test_the_wrong_kind_of_run(tcm, tmp_path):
 
 
 @pytest.mark.parametrize("run, kind", [(DETECTOR, Detector), (RECOGNIZER, Recognizer)])
+@pytest.mark.slow
 def test_onnx(tcm, tmp_path, run, kind):
     tcm("export", run, "--out", tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -68,6 +68,7 @@ def test_what_is_missing_is_said_and_the_rest_serve(tcm, sensors, tmp_path):
     assert "no file for v0, v5" in tcm(*words).err
 
 
+@pytest.mark.slow
 def test_all_inputs_share_a_split_and_are_cross_validated(tcm, sensors, tmp_path):
     pd.read_csv(sensors / "labels.csv").drop(columns="split").to_csv(tmp_path / "labels.csv", index=False)
     words = ["train", sensors / "high", tmp_path / "labels.csv", "--with", sensors / "low", "--out"]
@@ -78,6 +79,7 @@ def test_all_inputs_share_a_split_and_are_cross_validated(tcm, sensors, tmp_path
     assert min(package.evaluate(tmp_path / "folds", sensors / "high")["ap_by_class"].values()) > 60
 
 
+@pytest.mark.slow
 def test_tracks_take_the_videos_clock(tcm, tmp_path):
     render_videos(tmp_path, {"train": 2, "test": 1}, seconds=12)
     (tmp_path / "tracks").mkdir()
@@ -89,6 +91,7 @@ def test_tracks_take_the_videos_clock(tcm, tmp_path):
     assert package.Detector.load(tmp_path / "run").companions[0].frontend.layout.clock.rate == rate
 
 
+@pytest.mark.slow
 def test_a_video_backs_the_subjects_of_tracks(tcm, tmp_path):
     generate_chases(tmp_path, {"train": 2, "test": 1}, seconds=30)
     for number, path in enumerate(tmp_path.glob("tracks/*")):

@@ -160,6 +160,7 @@ def test_a_merged_run_is_scored_against_the_union():
 
 
 @pytest.mark.parametrize("videos", [2, 6])
+@pytest.mark.slow
 def test_views_of_a_recording_share_their_folds(cages, tmp_path, videos):
     labels = pd.read_csv(cages / "labels.csv").drop(columns="split")
     labels = labels[labels["video"].isin(labels["video"].unique()[:videos])]
@@ -193,6 +194,7 @@ def test_cage_mates_are_one_unit():
     assert row(record, sheet=sheet, by="line")["estimate"] == seconds[1::2].mean() - seconds[::2].mean()
 
 
+@pytest.mark.slow
 def test_a_blind_check_by_subject(cages, tmp_path):
     tracks, truth, videos = cages / "three/tracks", pd.read_csv(cages / "three/labels.csv"), tmp_path / "videos"
     drawn = package.sample(cages / "run", tracks, 5, tmp_path / "sample.csv")
@@ -225,6 +227,7 @@ def tile(paths, out, seconds):
 
 
 @pytest.mark.parametrize("encoder", ["learn", "frozen"])
+@pytest.mark.slow
 def test_arenas_are_the_videos_that_they_show(tcm, tmp_path, monkeypatch, encoder):
     labels = render_videos(tmp_path, {"train": 4, "test": 2}, seconds=12)
     paths, names = sorted(tmp_path.glob("videos/*")), sorted(set(labels["video"]))
