@@ -1573,6 +1573,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                               'tcm.io.names.name_key': ('io/names.html#name_key', 'tcm/io/names.py'),
                               'tcm.io.names.one_spelling': ('io/names.html#one_spelling', 'tcm/io/names.py'),
                               'tcm.io.names.spelled_as': ('io/names.html#spelled_as', 'tcm/io/names.py'),
+                              'tcm.io.names.subject_name': ('io/names.html#subject_name', 'tcm/io/names.py'),
                               'tcm.io.names.tidy_name': ('io/names.html#tidy_name', 'tcm/io/names.py'),
                               'tcm.io.names.tracked_video': ('io/names.html#tracked_video', 'tcm/io/names.py'),
                               'tcm.io.names.video_name': ('io/names.html#video_name', 'tcm/io/names.py')},

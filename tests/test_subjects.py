@@ -127,6 +127,16 @@ def test_totals_take_their_animals_from_the_tracks(cages):
         package.summarise(labels.replace("Ash", "Asch"), inputs, rate=10)
 
 
+def test_a_video_with_no_subjects_keeps_its_totals():
+    rows = [("a", "dig", 1, 3, "x"), ("b", "dig", 1, 2, "y"), ("c", "fight", 1, 5, "")]
+    table = package.summarise(pd.DataFrame(rows, columns=COLUMNS)).query("count > 0")
+    assert table[["video", "subject", "total_seconds"]].to_numpy().tolist() == [
+        ["a", "x", 2],
+        ["b", "y", 1],
+        ["c", "", 4],
+    ]
+
+
 def test_marks_and_silence_belong_to_one_subject(cages, caplog):
     labels = pd.read_csv(cages / "labels.csv").query("video in ['train00', 'train01']")
     mark = pd.DataFrame([("train00", "[watched]", 0, 50, "white", "train")], columns=[*COLUMNS, "split"])

@@ -114,7 +114,7 @@ def subjects_by_video(rows: pd.DataFrame, videos: list[str]) -> dict[str, list[s
         present[video] = sorted(own | everyone if everyone in casts else own) or [""]
     return present
 
-# %% ../../nbs/inference/summarise.ipynb #1fea0249
+# %% ../../nbs/inference/summarise.ipynb #e18926ed
 def _observed(account: Account) -> tuple[dict[str, Spans], list[str]]:
     "The time that each video's marks leave, and the videos that are only assumed to end with their last row."
     labels, records = account
@@ -140,6 +140,7 @@ def _by_view(account: Account, answer: str | None) -> Account:
     casts = {video: [name or _NOBODY for name in cast] for video, cast in casts.items()}
     for video in (video for video, record in records.items() if record.subjects):
         casts[video] = as_names([*records[video].subjects, *named["subject"][named["video"] == video]])
+    answer = "all" if any(_NOBODY in cast for cast in casts.values()) else answer  # no label could name that one
     return Account(as_views(replace(labels, table=table), casts, answer), view_records(records, casts))
 
 

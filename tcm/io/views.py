@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SubjectView', 'animals_in', 'focal_first', 'animal_views', 'find_animals']
 
-# %% ../../nbs/io/views.ipynb #0eea9cef
+# %% ../../nbs/io/views.ipynb #f16b4c92
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from .feature_tables import Selection, Stored
 from .inputs import is_video
 from .labels.table import Labels
 from .missing import channels_by_animal
-from .names import as_names, name_key, spelled_as, tidy_name
+from .names import as_names, name_key, spelled_as, subject_name, tidy_name
 from .pose_files import is_pose
 
 # %% ../../nbs/io/views.ipynb #123121a3
@@ -46,7 +46,7 @@ class SubjectView(Source):
     def sidecar(self, unfinished: bool = False) -> dict[str, Any]:
         return self.whole.sidecar(unfinished)
 
-# %% ../../nbs/io/views.ipynb #c2031481
+# %% ../../nbs/io/views.ipynb #2b097958
 def animals_in(stored: Stored) -> dict[str, list[int]]:
     "The channels of each animal of some tracks, in one order, by its name as the file spells it."
     bodies = channels_by_animal(stored.columns) if is_pose(stored.columns) else {}
@@ -54,7 +54,8 @@ def animals_in(stored: Stored) -> dict[str, list[int]]:
     alike = {animal: body for animal, body in bodies.items() if set(body) == usual}
     order = next(iter(alike.values()), {})
     names = spelled_as(alike, map(tidy_name, stored.animals))
-    return {name or "animal": [body[part] for part in order] for name, body in zip(names, alike.values())}
+    names = [subject_name(name) or "animal" for name in names]
+    return {name: [body[part] for part in order] for name, body in zip(names, alike.values())}
 
 
 def _nearest(tracks: np.ndarray, parts: list[str], focal: int) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['validate', 'check_fit']
 
-# %% ../../../nbs/io/labels/validation.ipynb #8488280c
+# %% ../../../nbs/io/labels/validation.ipynb #aa352283
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ from .drafts import drop_untouched, records_of
 from .raters import choose_rater, note_doubles
 from .table import COLUMNS, IGNORE, MARKS, LabelOptions, Labels, as_marks, is_background
 from .watched import cut_to, marked_spans
-from ..names import match_names, name_key, one_spelling, tidy_name, video_name
+from ..names import match_names, name_key, one_spelling, subject_name, tidy_name, video_name
 from ..splits import SPLITS
 
 # %% ../../../nbs/io/labels/validation.ipynb #c5e6ce3c
@@ -151,14 +151,13 @@ def _drop_unwatched(labels: Labels) -> None:
         labels.note(outside, "dropped, because it lies outside the [watched] rows, or inside an [ignore] row.")
         labels.table = labels.table.drop(outside.index)
 
-# %% ../../../nbs/io/labels/validation.ipynb #b25c9791
+# %% ../../../nbs/io/labels/validation.ipynb #63b7de2e
 def validate(labels: Labels, options: LabelOptions, known: Iterable[str] = (), as_results: bool = False) -> Labels:
     "Tidy `labels` in place and note their problems. Videos are renamed to the `known` names that they match."
     if not labels.table.empty:
         _tidy_videos(labels, known)
         _tidy_classes(labels)
-        # pandas writes animal 1 as `1.0`, as soon as one row has none.
-        labels.table["subject"] = one_spelling(labels.table["subject"].str.replace(r"^(\d+)\.0$", r"\1", regex=True))
+        labels.table["subject"] = one_spelling(labels.table["subject"].map(cache(subject_name)))
         drop_untouched(labels, as_results)
     if labels.table.empty:
         return labels
