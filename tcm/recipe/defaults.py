@@ -80,7 +80,7 @@ def optimiser(kind: str, quick: bool = False) -> dict[str, Any]:
     rate, decay = (0.02 if quick else 0.01, 0.3) if kind == "muon" else (0.004, 0.05)  # half the updates go as far
     return {"optimizer": kind, "learning_rate": rate, "weight_decay": decay}
 
-# %% ../../nbs/recipe/defaults.ipynb #53cb6f7c
+# %% ../../nbs/recipe/defaults.ipynb #d6c2e4ea
 Effort = Literal["quick", "normal", "best"]
 LENGTHS = {"quick": 0.5, "normal": 1.0, "best": 1.5}
 PIXEL_LENGTHS = LENGTHS | {"best": 3.0}
@@ -88,7 +88,7 @@ PIXEL_LENGTHS = LENGTHS | {"best": 3.0}
 
 def training_length(one_pass: int, effort: Effort, enough: int = 900) -> tuple[int, int]:
     "Epochs, and updates in each, when it takes `one_pass` updates to see the data once."
-    updates = LENGTHS[effort] * max(min(enough, max(600, 36 * one_pass)), 12 * one_pass)
+    updates = max(300, LENGTHS[effort] * max(min(enough, max(600, 36 * one_pass)), 12 * one_pass))
     per_epoch = max(50, one_pass)
     return round(updates / per_epoch), per_epoch
 
