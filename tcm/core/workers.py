@@ -50,7 +50,7 @@ def spare_workers(jobs: int) -> int:
     "How many processes to start beside this one."
     return max(0, min(jobs - 1, cores() - 1, int(free_memory() / (psutil.Process().memory_info().rss + 5e8))))
 
-# %% ../../nbs/core/workers.ipynb #ce32c064
+# %% ../../nbs/core/workers.ipynb #ef5a8947
 _worker: dict[str, Any] = {}  # In a worker: its `function`, and the `warnings` of its present job
 
 
@@ -64,6 +64,8 @@ def _watch(parent: int) -> None:
 def _start(function: Callable, parent: int) -> None:
     threading.Thread(target=_watch, args=[parent], daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    # loky would take a training's memory for a leak, and fork a new worker while the parent has threads.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
     torch.set_num_threads(1)
     threadpool_limits(1)
     _worker.update(function=function, warnings=BufferingHandler(sys.maxsize))
