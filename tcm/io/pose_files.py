@@ -70,6 +70,11 @@ def _blank_lost(stored: Stored, n_axes: int, deeplabcut: bool) -> None:
         )
 
 # %% ../../nbs/io/pose_files.ipynb #05c01457
+def _distinct(columns: Iterable[Column], part: int) -> list[str]:
+    "The animals (`part` 0), the points (1) or the axes (2) of `columns`, each once and in order."
+    return list(dict.fromkeys(column[part] for column in columns))
+
+
 def tracks(table: pd.DataFrame, columns: Iterable[Column], deeplabcut: bool = False) -> Stored:
     "The tracks in a `table` that is indexed by frame number. Every point gets each axis that any has."
     own = [(animal, point, _AXES.get(axis, axis)) for animal, point, axis in columns]
@@ -92,11 +97,6 @@ def is_pose(columns: Sequence[str]) -> bool:
     return bool(columns) and "/" in columns[0]
 
 # %% ../../nbs/io/pose_files.ipynb #166375cc
-def _distinct(columns: Iterable[Column], part: int) -> list[str]:
-    "The animals (`part` 0), the points (1) or the axes (2) of `columns`, each once and in order."
-    return list(dict.fromkeys(column[part] for column in columns))
-
-
 def line_up(stored: Stored, expected: Sequence[str]) -> None:
     "Give `stored` the `expected` channels, in their order."
     own, wanted = ([tuple(name.split("/")) for name in names] for names in (stored.columns, expected))
