@@ -2154,6 +2154,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                 'tcm.train.loop.ScheduledLearner.fit_schedule': ( 'loop.html#scheduledlearner.fit_schedule',
                                                                                   'tcm/train/loop.py'),
                                 'tcm.train.loop._loaders': ('loop.html#_loaders', 'tcm/train/loop.py')},
+            'tcm.train.members': { 'tcm.train.members.fit_members': ('train/members.html#fit_members', 'tcm/train/members.py'),
+                                   'tcm.train.members.train_apart': ('train/members.html#train_apart', 'tcm/train/members.py')},
             'tcm.train.muon': { 'tcm.train.muon.Muon': ('muon.html#muon', 'tcm/train/muon.py'),
                                 'tcm.train.muon.Muon._step_together': ('muon.html#muon._step_together', 'tcm/train/muon.py'),
                                 'tcm.train.muon.Muon.step': ('muon.html#muon.step', 'tcm/train/muon.py'),

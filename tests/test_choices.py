@@ -25,6 +25,8 @@ def test_the_best_effort_trains_reopens_and_goes_on(tcm, generated, tmp_path):
     tcm("train", *data, "--out", tmp_path / "run", *QUICK, "--effort", "best")
     heads = [member.step_head[0].weight for member in Detector.load(tmp_path / "run").model.members]
     assert len(heads) == 3 and not torch.equal(heads[0], heads[1])
+    tcm("train", *data, "--out", tmp_path / "alone", *QUICK, "--effort", "best", "--set", "members=1", "--seed", 2000)
+    torch.testing.assert_close(Detector.load(tmp_path / "alone").model.step_head[0].weight, heads[2], atol=0, rtol=0)
     one = count_flops(Detector.load(tmp_path / "run").model.members[0], torch.zeros(1, 24, 128))[""] / 1e9
     assert run_gflops(tmp_path / "run") == pytest.approx(3 * one)
     further = detector_learner(*data[:2], 5, from_run=tmp_path / "run")

@@ -49,7 +49,8 @@ def test_results_do_not_depend_on_the_workers(generated, tmp_path, method):
     for cores in (1, 2):
         out, inputs = tmp_path / str(cores), generated / "features"
         train = ["train", inputs, generated / "labels.csv", "--rate", 5, "--out", out / "run", "--folds", 3, *QUICK]
-        for words in (train, ["detect", out / "run", inputs, "--out", out / "found.csv", "--all"]):
+        best = [*train[:6], out / "best", "--effort", "best", *QUICK]
+        for words in (train, best, ["detect", out / "run", inputs, "--out", out / "found.csv", "--all"]):
             process = start(method, cores, *words)
             assert ("a pool" in process.communicate()[0]) == (cores == 2) and process.returncode == 0
         files[cores] = {path.relative_to(out): path.read_bytes() for path in out.rglob("[!.]*.*")}

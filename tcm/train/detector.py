@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from ..io.region import parse_arenas
 from ..io.splits import Lineage, Splitting
 from ..io.study import Study, Workspace, read_study
 from ..mcmnet import MCMNet
+from ..recipe.ensemble import Ensemble
 from ..recipe.presets import DETECTION_SETTINGS
 from .choose import choose_frontend
 from .companions import check_studies, join_folds, share_options
@@ -45,6 +47,7 @@ from .earlier import Earlier
 from .fit import fit
 from .folds import can_start_folds, cross_validate, divide
 from .learner import DetectorLearner, Plan, build_learner
+from .members import fit_members
 
 # %% ../../nbs/train/detector.ipynb #fe906ea7
 def _plan(own: OwnCode, preset: str | None, settings: dict[str, Any], from_run: str | Path | None) -> Plan:
@@ -192,13 +195,15 @@ def _companion(first: Study, inputs: Inputs, number: int, run: Run, options: dic
     return detector_learner(inputs, labels, run=run, **options)
 
 
-def _train(learn: DetectorLearner, run: Run, folds: int | None, grouped: bool) -> dict[str, Any] | None:
-    "Fit the model. With `folds`, return what cross-validation decides."
-    if not folds:
-        fit(learn, run)
+def _train(learn: DetectorLearner, run: Run, settings: dict[str, Any]) -> dict[str, Any] | None:
+    "Fit the model. With `folds` among the `settings`, return what cross-validation decides."
+    is_apart = isinstance(learn.model, Ensemble) and not learn.plan.earlier and not settings.get("cbs")
+    train = partial(fit_members if is_apart else fit, learn, run)
+    if not settings.get("folds"):
+        train()
         return None
-    division = divide(learn.dataset, folds, grouped, learn.plan.earlier)
-    return cross_validate(learn.dataset, learn.plan, division, run, lambda: fit(learn, run))
+    division = divide(learn.dataset, settings["folds"], bool(settings.get("group")), learn.plan.earlier)
+    return cross_validate(learn.dataset, learn.plan, division, run, train)
 
 # %% ../../nbs/train/detector.ipynb #5a74ee7f
 @on_device
@@ -222,7 +227,7 @@ def train_detector(
     "Train into the run folder `out`. The other arguments are those of `detector_learner`."
     given = {"rate": rate, "preset": preset, "backbone": backbone, "options": options, "time_axis": time_axis}
     given |= {"model": model, "seed": seed, "validation": 0} | settings
-    others, training = as_inputs(with_inputs), (settings.get("folds"), bool(settings.get("group")))
+    others = as_inputs(with_inputs)
     with ExitStack() as stack:
         run, shares = stack.enter_context(Run(out).claim(resume)), share_options([inputs, *others], given)
         if once(run.is_finished) and len(DetectorConfig.read(out, "detector").companions) != len(others):
@@ -235,10 +240,10 @@ def train_detector(
             companions[place] = _companion(learn.study, own, number, place, shares[number])
         check_studies([own.study for own in [learn, *companions.values()]])
         if not once(run.is_finished):
-            decision = _train(learn, run, *training)
+            decision = _train(learn, run, settings)
             for place, companion in companions.items():
                 if not once(place.is_finished):
-                    companion.finish(place, _train(companion, place, *training))
+                    companion.finish(place, _train(companion, place, settings))
             if decision and companions:
                 first = replace(learn.detector, threshold=decision["threshold"], factors=decision["factors"])
                 decision["folds"] = join_folds(run, first, decision["folds"], len(companions))

@@ -32,8 +32,8 @@ from ..metrics.protocols import fair_videos
 from ..recipe.thresholds import choose_threshold, class_factors
 from .calibration import scan_pieces
 from .earlier import Earlier
-from .fit import fit
-from .learner import Plan, build_learner
+from .learner import Plan
+from .members import train_apart
 
 # %% ../../nbs/train/folds.ipynb #b24deafc
 def can_start_folds(earlier: Earlier, dataset: Dataset) -> bool:
@@ -73,12 +73,7 @@ def _for_classes(plan: Plan, classes: list[str], present: list[str]) -> Plan:
 def _train_fold(dataset: Dataset, plan: Plan, stretches: pd.DataFrame, folder: Path) -> Detector:
     part = restricted(dataset, stretches)
     plan = _for_classes(plan, dataset.classes, watched_part(part).classes)
-    with Run(folder).claim(resume=True) as run:
-        learn = build_learner(part, plan, once(lambda: run.saved("detector", part.checksum, plan.overrides)))
-        if not once(run.is_finished):
-            fit(learn, run)
-        run.load_weights(learn.detector.trained)
-    return learn.detector
+    return train_apart(part, plan, folder).detector
 
 # %% ../../nbs/train/folds.ipynb #651f1b2f
 class Scanned(NamedTuple):
