@@ -127,7 +127,7 @@ def test_a_few_channels_get_their_speeds(random):
 def test_effort_sets_the_length_and_the_members_unless_they_are_given(random):
     data = gaussian(random, 4, 8, 1)
     chosen = [detector_defaults(*data, {"effort": effort}) for effort in ("quick", "normal", "best")]
-    assert [(own["epochs"], own["members"]) for own in chosen] == [(6, 1), (12, 1), (18, 3)]
+    assert [(own["epochs"], own["members"]) for own in chosen] == [(7, 1), (12, 1), (18, 3)]
     assert detector_defaults(*data, {"effort": "best", "epochs": 2})["epochs"] == 2
 
 

@@ -75,9 +75,9 @@ def for_channels(channels: int, wide: bool) -> dict[str, Any]:
     return {"motion": False, "mixing": 0.75, "offset": 0.4, "dropout": 0.4}
 
 
-def optimiser(kind: str, quick: bool = False) -> dict[str, Any]:
+def optimiser(kind: str) -> dict[str, Any]:
     "The settings of an optimiser of this `kind`, with the learning rate and weight decay that suit it."
-    rate, decay = (0.02 if quick else 0.01, 0.3) if kind == "muon" else (0.004, 0.05)  # half the updates go as far
+    rate, decay = (0.01, 0.3) if kind == "muon" else (0.004, 0.05)
     return {"optimizer": kind, "learning_rate": rate, "weight_decay": decay}
 
 # %% ../../nbs/recipe/defaults.ipynb #d6c2e4ea
@@ -88,7 +88,7 @@ PIXEL_LENGTHS = LENGTHS | {"best": 3.0}
 
 def training_length(one_pass: int, effort: Effort, enough: int = 900) -> tuple[int, int]:
     "Epochs, and updates in each, when it takes `one_pass` updates to see the data once."
-    updates = max(300, LENGTHS[effort] * max(min(enough, max(600, 36 * one_pass)), 12 * one_pass))
+    updates = max(350, LENGTHS[effort] * max(min(enough, max(600, 36 * one_pass)), 12 * one_pass))
     per_epoch = max(50, one_pass)
     return round(updates / per_epoch), per_epoch
 
@@ -121,7 +121,7 @@ def detector_defaults(
         "longest_anchor": longest_anchor(lengths / step, window),
         **for_channels(channels, wide),
         "batch_size": batch_size,
-        **optimiser(given.get("optimizer", "adamw" if given.get("size") == "paper" else "muon"), effort == "quick"),
+        **optimiser(given.get("optimizer", "adamw" if given.get("size") == "paper" else "muon")),
         "members": 3 if effort == "best" else 1,
         "epochs": epochs,
         "updates_per_epoch": updates_per_epoch,
