@@ -78,7 +78,7 @@ def read_animals(
     ]
     if not max(named, default=[0])[0]:
         raise InputError(
-            f"{sheets[0].name if sheets else given} has no column that names the recordings: {listing(videos, 3)}."
+            f"{sheets[0].name if sheets else given} has no column that names the recordings: {listing(recordings, 3)}."
         )
     sheet, own = places[named.index(max(named))]
     settle(sheet.problems)
