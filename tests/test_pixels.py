@@ -82,7 +82,7 @@ def test_the_region_is_found_printed_stored_and_shown(tcm, train, scene, tmp_pat
     assert f"Region: {region}" in said.err and "steps a second" in said.err
     assert not (tmp_path / "run" / Run.CACHE).exists()
     tcm("report", tmp_path / "run", scene / "videos", "--out", tmp_path / "report.html")
-    assert f"which is {region}" in (tmp_path / "report.html").read_text("utf-8")
+    assert f"marked here: {region}" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_cropped_run_on_other_sizes_and_on_features(tcm, train, scene, tmp_path):

@@ -18,7 +18,7 @@ from tcm.inference.evaluate import evaluate
 from tcm.inference.recognizer import Recognizer
 from tcm.io.labels.table import Labels
 from tcm.io.splits import Splitting, assign_splits
-from tcm.train import folds
+from tcm.train import members
 from tcm.train.detector import detector_learner
 
 
@@ -43,13 +43,13 @@ def plan_of(run):
 @pytest.fixture
 def learned_from(monkeypatch):
     "The stretches that each fold's model was given."
-    seen, real = [], folds.fit
+    seen, real = [], members.fit
 
     def spy(learn, run):
         seen.append(learn.dataset.table.query("label == '[watched]'"))
         real(learn, run)
 
-    monkeypatch.setattr(folds, "fit", spy)
+    monkeypatch.setattr(members, "fit", spy)
     return seen
 
 
@@ -169,13 +169,13 @@ def test_test_videos_stay_out_through_the_generations(train, run, labels, genera
 @pytest.fixture
 def fold_configs(monkeypatch):
     "The config of each fold's run, and the fingerprints that it trained on."
-    configs, real = [], folds.fit
+    configs, real = [], members.fit
 
     def spy(learn, run):
         real(learn, run)
         configs.append(read_config(run.folder, "detector") | {"videos": set(run.seen())})
 
-    monkeypatch.setattr(folds, "fit", spy)
+    monkeypatch.setattr(members, "fit", spy)
     return configs
 
 
