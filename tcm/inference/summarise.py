@@ -23,7 +23,7 @@ from ..io.dataset import is_run, look_through, read_truth
 from ..io.feature_files import Source
 from ..io.inputs import Inputs, Layout, Reading, find_inputs
 from ..io.labels.read import name_of
-from ..io.labels.subjects import as_views, from_views, merge_overlaps, name_faults, recording_of
+from ..io.labels.subjects import as_views, from_views, merge_overlaps, recording_of
 from ..io.labels.table import LabelOptions, Labels
 from ..io.labels.unmarked import mark_unlabelled
 from ..io.labels.validation import check_fit
@@ -49,9 +49,7 @@ def _read_inputs(labels: Labels, sources: dict[str, Source], reading: Reading) -
         raise InputError(f"There is no file for {listing(absent)} among the inputs.")
     sources = {name: sources[name] for name in labels.videos() if sources}
     views = find_animals(Labels(labels.table), sources)  # on a copy, since a total merges no subjects
-    labels.problems += name_faults(labels, {name: list(own) for name, own in views.items()})
-    firsts = {name: next(iter(own.values())) for name, own in views.items()}
-    records = look_through(sources | firsts, labels, Layout(), reading).records
+    records = look_through(sources, views, labels, Layout(), reading).records
     for name in views.keys() & records.keys():
         records[name].subjects = dict.fromkeys(views[name], records[name].missing)
     return records

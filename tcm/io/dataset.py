@@ -186,8 +186,12 @@ class Surveyed(NamedTuple):
     rates: list[float]  # Their steps or frames a second
 
 
-def look_through(sources: Mapping[str, Source], labels: Labels, layout: Layout, reading: Reading) -> Surveyed:
-    "Read each input. Faults go to the labels' problems."
+def look_through(
+    sources: Mapping[str, Source], views: dict[str, dict[str, Source]], labels: Labels, layout: Layout, reading: Reading
+) -> Surveyed:
+    "Read each input, or the first of its `views`, which has its neighbour too. Faults go to the labels' problems."
+    labels.problems += name_faults(labels, {name: list(own) for name, own in views.items()})
+    sources = {**sources, **{name: next(iter(own.values())) for name, own in views.items()}}
     videos = video_files(sources)
     features, _ = open_labelled(
         {name: sources[name] for name in sources if name not in videos}, labels, layout, reading
@@ -211,10 +215,7 @@ def _check_inputs(sources: Mapping[str, Source], labels: Labels, layout: Layout,
         with suppress(InputError):  # it is named when it is read
             fingerprints[name] = fingerprint(source)
     drop_leaks(labels, Lineage().identify(fingerprints, signatures_of(sources, fingerprints)))
-    views = find_animals(labels, sources)
-    labels.problems += name_faults(labels, {name: list(own) for name, own in views.items()})
-    firsts = {name: next(iter(own.values())) for name, own in views.items()}  # whose neighbour is checked too
-    records, features, rates = look_through({**sources, **firsts}, labels, layout, reading)
+    records, features, rates = look_through(sources, find_animals(labels, sources), labels, layout, reading)
     for name, own in features.items():
         records[name].missing = with_missing(own, lost_animals(own.values, features.columns)).missing
     message = "the picture or an animal is missing, so this stretch is not watched."

@@ -39,6 +39,7 @@ def fit_members(learn: DetectorLearner, run: Run) -> None:
 
     once(lambda: learn.begin(run))
     members, first = learn.model.members, []
+    # This process trains the first member while the workers start, so even a few members are shared out.
     others = local_map(train, range(1, len(members)), "Members", lambda: first.append(train(0)))
     models, histories = zip(*first, *others)
     members.load_state_dict(nn.ModuleList(models).state_dict())
